@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint proto
+.PHONY: demo test lint proto bench
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
@@ -19,6 +19,10 @@ lint: .venv/installed-dev .venv-proto/installed
 proto: .venv-proto/installed
 	scripts/generate-proto
 
+# Needs root. For less than everything: make bench ARGS="--systems averager --rows large tiny"
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.rounds $(ARGS)
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable .
@@ -31,4 +35,10 @@ proto: .venv-proto/installed
 .venv-proto/installed: proto/requirements.txt
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/python $(PIP) --requirement $<
+	touch $@
+
+# Apart from .venv, so that what hivemind requires has no say in what we develop against.
+.venv-bench/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(PIP) --editable '.[benchmarks]'
 	touch $@

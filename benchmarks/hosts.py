@@ -181,7 +181,7 @@ def _cable(namespace: str, one_end: str, other_end: str, round_trip_ms: float) -
         yield
         return
     delay_ms = round_trip_ms / 4  # A round trip crosses two cables, twice each.
-    script = Path(__file__).with_name("delay_line.py")
+    script = str(Path(__file__).with_name("delay_line.py"))
     command = ["ip", "netns", "exec", namespace, sys.executable, script, one_end, other_end, str(delay_ms)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as relay:
         try:

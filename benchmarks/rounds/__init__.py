@@ -1,0 +1,1 @@
+"""The benchmark of round times: `python -m benchmarks.rounds`."""

@@ -1,0 +1,43 @@
+"""The systems under test, a module each.
+
+A module has one context manager, `connect(seat, tensors)`. It joins the other peers and yields a
+function that replaces the tensors with their mean over all peers.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.rounds.rows import Row
+
+OURS = "averager"
+SYSTEMS = (OURS, "gloo", "hivemind")
+
+Average = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What one peer is told about a measurement."""
+
+    system: str
+    row: Row
+    index: int
+    ips: list[str]
+    secret: str
+    scratch: Path  # A directory that all peers see, for systems that must swap addresses.
+
+    @property
+    def ip(self) -> str:
+        return self.ips[self.index]
+
+    @property
+    def peers(self) -> int:
+        return len(self.ips)
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    """Has no bound of its own: the process that started this peer gives up on a silent one."""
+    while not condition():
+        time.sleep(0.05)

@@ -1,0 +1,54 @@
+"""Averager, through its public interface and with no tuning."""
+
+import contextlib
+import functools
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from averager_client import Averager
+from benchmarks.rounds.systems import Average, Seat, wait_until
+
+PORT = 7700
+
+
+@contextlib.contextmanager
+def connect(seat: Seat, tensors: list[torch.Tensor]) -> Iterator[Average]:
+    row = seat.row
+    address, first = f"{seat.ip}:{PORT}", f"{seat.ips[0]}:{PORT}"
+    if row.tls:
+        os.environ["AVERAGER_SECRET"] = seat.secret
+    trainer = functools.partial(
+        Averager,
+        compression=f"powersgd:{row.powersgd_rank}" if row.powersgd_rank else "fp16",
+        min_trainers=seat.peers,
+        insecure=not row.tls,
+    )
+    with contextlib.ExitStack() as stack:
+        if row.servers:
+            stack.enter_context(_server(seat, listen=address, join=first))
+            averager = stack.enter_context(trainer(peer=address))
+        else:
+            averager = stack.enter_context(trainer(listen=address, join=first))
+        yield functools.partial(averager.average, tensors)
+
+
+@contextlib.contextmanager
+def _server(seat: Seat, listen: str, join: str) -> Iterator[None]:
+    command = [str(Path(sys.executable).with_name("averager")), "serve", "--listen", listen, "--join", join]
+    with subprocess.Popen(command if seat.row.tls else [*command, "--insecure"]) as server:
+        try:
+            wait_until(lambda: server.poll() is not None or _listening(seat.ip))
+            yield
+        finally:
+            server.terminate()
+
+
+def _listening(ip: str) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((ip, PORT)) == 0
