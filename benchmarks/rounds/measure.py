@@ -134,7 +134,8 @@ def _trainer(host: Host, scratch: Path) -> Iterator[Connection]:
     with ours, process:
         try:
             yield ours
-            process.wait(EXIT_TIMEOUT_S)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A slow exit spoils no figure.
+                process.wait(EXIT_TIMEOUT_S)
         finally:
             process.kill()
 
