@@ -1,0 +1,3 @@
+from averager.cli import main
+
+main()

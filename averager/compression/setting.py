@@ -1,0 +1,41 @@
+"""The `compression` setting, as people type it."""
+
+import re
+from dataclasses import dataclass
+
+from averager.errors import ConfigError, suggest
+from averager.v1 import tensor_pb2 as pb
+
+_CODECS = {
+    "fp32": pb.DTYPE_FLOAT32,
+    "fp16": pb.DTYPE_FLOAT16,
+    "bf16": pb.DTYPE_BFLOAT16,
+    "int8": pb.DTYPE_INT8,
+}
+_FACTOR_CODECS = ("fp32", "fp16", "bf16")
+_ALIASES = {"none": "fp32", "float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+_POWERSGD = re.compile(r"powersgd:([0-9]{1,9})(?:\+(.*))?")
+_EXPECTED = "Expected fp32, fp16, bf16, int8, powersgd:RANK, or powersgd:RANK+fp16 or +bf16."
+
+
+@dataclass(frozen=True)
+class Compression:
+    wire_dtype: pb.Dtype.ValueType
+    rank: int = 0  # PowerSGD's; 0 sends every value
+
+
+def parse_compression(setting: object) -> Compression:
+    text = "".join(str(setting).lower().split()).removeprefix("torch.")
+    if (codec := _ALIASES.get(text, text)) in _CODECS:
+        return Compression(_CODECS[codec])
+    if not (match := _POWERSGD.fullmatch(text)):
+        hint = suggest(text, [*_CODECS, *_ALIASES, "powersgd:4", "powersgd:4+bf16", "powersgd:4+fp16"])
+        raise ConfigError(f"Unknown compression {setting!r}.{hint} {_EXPECTED}")
+
+    rank, factors = int(match[1]), "fp32" if match[2] is None else _ALIASES.get(match[2], match[2])
+    if rank == 0:
+        raise ConfigError(f"PowerSGD's rank must be at least 1, found {setting!r}. Try 'powersgd:4'.")
+    if factors not in _FACTOR_CODECS:
+        hint = suggest(factors, _FACTOR_CODECS)
+        raise ConfigError(f"Unknown codec {factors!r} for PowerSGD's factors.{hint} {_EXPECTED}")
+    return Compression(_CODECS[factors], rank)

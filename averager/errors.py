@@ -1,0 +1,61 @@
+"""Every error that a caller can get, split by whose fault it is."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AveragerError(Exception):
+    """Base of all errors. A call that raises one has not changed the caller's tensors."""
+
+
+class ConfigError(AveragerError, ValueError):
+    """A setting or an argument cannot be used."""
+
+
+class TensorError(AveragerError, ValueError):
+    """The tensors cannot be averaged."""
+
+
+class NonFiniteError(TensorError):
+    """A tensor holds NaN, an infinity, or a value beyond float32. The others' round does not wait."""
+
+
+class MismatchError(AveragerError):
+    """This trainer's shapes or PowerSGD rank differ from those of its run."""
+
+
+class AuthError(AveragerError):
+    """This side's secret does not match the swarm's."""
+
+
+class RoundTimeout(AveragerError, TimeoutError):
+    """No round was committed in time. The message says what was missing.
+
+    `maybe_counted` is true if the other trainers may still receive a mean that holds this contribution.
+    """
+
+    def __init__(self, message: str, *, maybe_counted: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_counted = maybe_counted
+
+
+class RunEnded(AveragerError):
+    """So many trainers have left cleanly that no round can take place."""
+
+
+class PeerError(AveragerError):
+    """The peer is closed, speaks another protocol version, or failed at its own work."""
+
+
+class ProtocolError(PeerError):
+    """The other side sent something that the protocol does not allow."""
+
+
+class StartAgain(AveragerError):
+    """Too few trainers of a P phase are left for its Q phase. The client handles this itself."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the valid choice nearest to a mistyped word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

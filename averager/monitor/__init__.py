@@ -1,0 +1,1 @@
+"""Showing people what a swarm is doing."""

@@ -1,0 +1,1 @@
+"""A running peer: `swarm` and `exchange`, put on asyncio and gRPC."""

@@ -1,0 +1,132 @@
+"""The one interface between a trainer and its peer, and its in-process implementation."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from averager.compression.vectors import Source
+from averager.peer.driver import Driver
+from averager.peer.rounds import Mean, Rounds
+from averager.peer.status import StatusDesk
+from averager.swarm.view import can_lead
+from averager.v1 import peer_pb2, trainer_pb2
+from averager.v1 import swarm_pb2 as pb
+from averager.v1.tensor_pb2 import TensorSpec
+
+LINGER_SECONDS = 5.0
+
+
+class Attachment(Protocol):
+    """A trainer's place at a peer. It has at most one contribution under way for each key."""
+
+    @property
+    def trainer(self) -> pb.Trainer:
+        """With the name that the leader gave it."""
+
+    @property
+    def address(self) -> str:
+        """Where others can join. Empty when the peer is outbound-only."""
+
+    async def contribute(
+        self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
+    ) -> Mean | pb.Refusal | None:
+        """Takes part in one phase of a round. Returns None once the offer is withdrawn."""
+
+    async def withdraw(self, key: str, serial: int) -> trainer_pb2.Withdrawal:
+        """Ends `contribute` promptly. It is also due when a trainer gives up between two phases."""
+
+    async def settle(self, key: str, serial: int) -> bool:
+        """Whether a withdrawn contribution was counted, once that is decided."""
+
+    async def skip(self, key: str, serial: int) -> None:
+        """Tells the next round not to wait for this trainer."""
+
+    async def pause(self, paused: bool) -> None: ...
+
+    async def reason(self, key: str) -> str:
+        """What the offer on a key waits for."""
+
+    async def status(self) -> peer_pb2.Status: ...
+
+    async def close(self) -> None:
+        """Leaves the run cleanly."""
+
+
+class LocalAttachment:
+    def __init__(self, driver: Driver, rounds: Rounds, desk: StatusDesk, trainer: pb.Trainer) -> None:
+        self._driver = driver
+        self._rounds = rounds
+        self._desk = desk
+        self._member = driver.node.member
+        self.trainer = trainer
+        with driver.acting():
+            self._member.attach(trainer)
+
+    @property
+    def address(self) -> str:
+        me = self._driver.node.view.me
+        return me.address if can_lead(me) else ""
+
+    @property
+    def is_attached(self) -> bool:
+        return self._member.trainers.get(self.trainer.id) is self.trainer and not self.trainer.leaving
+
+    async def contribute(
+        self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
+    ) -> Mean | pb.Refusal | None:
+        if not self.is_attached:
+            return None
+        offer.trainer = self.trainer.id
+        return await self._rounds.contribute(offer, manifest, source)
+
+    async def withdraw(self, key: str, serial: int) -> trainer_pb2.Withdrawal:
+        withdrawal = trainer_pb2.Withdrawal(
+            reason=await self.reason(key),
+            maybe_counted=self._member.maybe_counted(self.trainer.id, key, serial),
+        )
+        if self._member.serial_offered(self.trainer.id, key) == serial:
+            self._rounds.withdraw(self.trainer.id, key)
+        return withdrawal
+
+    async def settle(self, key: str, serial: int) -> bool:
+        await self._driver.until(lambda: not (self.is_attached and self._member.is_unsettled(self.trainer.id, key)))
+        return self._driver.node.view.ledger.has_counted(self.trainer.id, key, serial)
+
+    async def skip(self, key: str, serial: int) -> None:
+        if self.is_attached:
+            with self._driver.acting():
+                self._member.offer(
+                    pb.Offer(trainer=self.trainer.id, key=key, serial=serial, state=pb.OFFER_STATE_SKIPPING)
+                )
+
+    async def pause(self, paused: bool) -> None:
+        if self.is_attached and paused != self.trainer.paused:
+            with self._driver.acting():
+                self._member.pause(self.trainer.id, paused)
+
+    async def reason(self, key: str) -> str:
+        return self.reasons().get(key) or "; ".join(self._driver.node.troubles()) or "waiting for the leader"
+
+    def reasons(self) -> dict[str, str]:
+        return self._driver.node.reasons(self.trainer.id)
+
+    async def status(self) -> peer_pb2.Status:
+        return await self._desk.status()
+
+    async def close(self) -> None:
+        """Lingers until a leader has taken note, so that the others can tell a run's end from a crash."""
+        if not self.is_attached:
+            return
+        self._rounds.withdraw_all(self.trainer.id)
+        with self._driver.acting() as node:
+            self._member.depart(self.trainer.id)
+        await self._driver.until(
+            lambda: self.trainer.id not in self._member.trainers or node.is_stranded, LINGER_SECONDS
+        )
+        self.drop()
+
+    def drop(self) -> None:
+        """Leaves as if the trainer had died."""
+        if self._member.trainers.get(self.trainer.id) is self.trainer:
+            self._rounds.withdraw_all(self.trainer.id)
+            with self._driver.acting():
+                self._member.detach(self.trainer.id)

@@ -1,0 +1,131 @@
+"""Both ends of a lane between two peers, over gRPC."""
+
+import time
+from contextlib import suppress
+
+import grpc
+
+from averager.compression.codecs import Encoded
+from averager.errors import ProtocolError
+from averager.exchange.lanes import LaneBroken, SendingStopped
+from averager.exchange.meter import FlowMeter
+from averager.exchange.reduction import AttemptOver, Reduction
+from averager.rpc.dialer import Dialer
+from averager.rpc.streams import Call, Stream, StreamClosed
+from averager.swarm.contacts import Trouble
+from averager.swarm.view import View
+from averager.tasks import Tasks
+from averager.v1 import peer_pb2 as pb
+from averager.v1 import peer_pb2_grpc
+from averager.v1.tensor_pb2 import Chunk
+
+
+class Connections:
+    """One connection for chunks to each reducer, kept from round to round."""
+
+    def __init__(self, view: View, dialer: Dialer, tasks: Tasks) -> None:
+        self._view = view
+        self._dialer = dialer
+        self._tasks = tasks
+        self._open: dict[str, tuple[grpc.aio.Channel, peer_pb2_grpc.PeerServiceStub]] = {}
+
+    def open_lane(self, attempt: str, reducer: str) -> "RemoteLane":
+        if reducer not in self._open:
+            channel = self._dialer.channel(self._address(reducer))
+            self._open[reducer] = channel, peer_pb2_grpc.PeerServiceStub(channel)
+        header = pb.UploadHeader(attempt=attempt, sender=self._view.me.id)
+        return RemoteLane(self, reducer, Call(self._open[reducer][1].Reduce()), header)
+
+    def drop(self, reducer: str) -> None:
+        if connection := self._open.pop(reducer, None):
+            self._tasks.spawn(connection[0].close())
+
+    def drop_all(self) -> None:
+        for reducer in list(self._open):
+            self.drop(reducer)
+
+    async def probe(self, reducer: str) -> None:
+        if reducer in self._view.roster:
+            answer = await self._dialer.greet(self._address(reducer), None, self._view.silence_seconds)
+            if isinstance(answer, Trouble):
+                raise LaneBroken(answer.reason)
+
+    def _address(self, reducer: str) -> str:
+        return self._view.address_of(self._view.roster[reducer])
+
+
+class RemoteLane:
+    def __init__(
+        self, connections: Connections, reducer: str, call: Call[pb.Upload, Chunk], header: pb.UploadHeader
+    ) -> None:
+        self._connections = connections
+        self._reducer = reducer
+        self._call = call
+        self._header: pb.UploadHeader | None = header
+
+    async def send(self, chunk: Encoded) -> None:
+        upload = pb.Upload()
+        chunk.fill(upload.chunk)
+        await self._send_header()
+        await self._send(upload)
+
+    async def finish_sending(self) -> None:
+        await self._send_header()
+        with suppress(StreamClosed):
+            await self._call.finish_sending()
+
+    async def receive(self) -> tuple[Encoded, float]:
+        try:
+            chunk = await self._call.receive()
+        except StreamClosed as error:
+            if error.code == grpc.StatusCode.ABORTED:
+                raise AttemptOver from None
+            raise LaneBroken(str(error)) from None
+        if chunk is None:
+            raise LaneBroken("the stream ended early")
+        return Encoded.from_message(chunk), chunk.ready_seconds
+
+    async def probe(self) -> None:
+        await self._connections.probe(self._reducer)
+
+    def close(self) -> None:
+        self._call.cancel()
+
+    async def _send_header(self) -> None:
+        if self._header is not None:
+            header, self._header = self._header, None
+            await self._send(pb.Upload(header=header))
+
+    async def _send(self, upload: pb.Upload) -> None:
+        try:
+            await self._call.send(upload)
+        except StreamClosed:
+            raise SendingStopped from None
+
+
+async def serve_lane(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sender: str, tasks: Tasks) -> None:
+    """The reducer's end. A lost sender is not its concern: the sender or the leader notices that."""
+    opened_at = time.monotonic()
+    owed = reduction.admit(sender)
+    tasks.spawn(_read_uploads(stream, reduction, sender, owed))
+    for index in range(len(reduction.ranges)):
+        mean, ready_at = await reduction.mean(index)
+        await stream.send(mean.fill(Chunk(ready_seconds=max(ready_at - opened_at, 0.0))))
+        reduction.bytes_sent += mean.size_bytes
+
+
+async def _read_uploads(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sender: str, owed: int) -> None:
+    if not owed:
+        return
+    meter = reduction.meters[sender] = FlowMeter(sender, owed)
+    try:
+        for _ in range(owed):
+            meter.start_waiting()
+            if (upload := await stream.receive()) is None:
+                return
+            meter.arrived()
+            await reduction.add(sender, Encoded.from_message(upload.chunk))
+    except (StreamClosed, AttemptOver):
+        pass
+    except (ProtocolError, RuntimeError, MemoryError) as error:
+        reduction.on_failure(sender, error)

@@ -1,0 +1,29 @@
+"""Answers the question of what the swarm is doing. Only the leader knows it all, so a follower asks there."""
+
+from contextlib import suppress
+
+from averager.rpc.dialer import Dialer
+from averager.rpc.streams import StreamClosed, unary
+from averager.swarm.follower import Follower
+from averager.swarm.node import Node
+from averager.swarm.status import status_of
+from averager.v1 import peer_pb2 as pb
+from averager.v1 import peer_pb2_grpc
+
+
+class StatusDesk:
+    def __init__(self, node: Node, dialer: Dialer) -> None:
+        self._node = node
+        self._dialer = dialer
+
+    async def status(self, *, forwarded: bool = False) -> pb.Status:
+        node, view = self._node, self._node.view
+        status = None
+        if isinstance(node.role, Follower) and view.leadership and not forwarded:
+            with suppress(StreamClosed):
+                async with self._dialer.channel(view.address_of(node.role.leader)) as channel:
+                    method = peer_pb2_grpc.PeerServiceStub(channel).GetStatus
+                    status = await unary(method, pb.StatusRequest(forwarded=True), view.silence_seconds / 2)
+        status = status or status_of(node)
+        status.troubles[:] = node.troubles()
+        return status

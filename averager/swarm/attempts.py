@@ -1,0 +1,142 @@
+"""The leader's open attempts, and the rule that ends them.
+
+Commit when every surviving contributor has staged, or when anyone has seen the attempt committed. Abort when a
+survivor has failed, or when a peer is gone and a survivor still lacks chunks. The rule is the same for a
+leader's own attempts and for those that it adopts from an earlier one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from averager.swarm.crawl import find_crawler
+from averager.swarm.penalties import Penalties
+from averager.swarm.roster import Roster
+from averager.swarm.view import View
+from averager.v1 import swarm_pb2 as pb
+
+
+@dataclass(slots=True)
+class Attempt:
+    plan: pb.Plan
+    opened_at: float
+    adopted: bool
+    holders: set[str] = field(default_factory=set)  # followers that have the plan
+    contributors: list[str] = field(init=False)
+    participants: list[str] = field(init=False)
+    crawl_tolerated: bool = False
+
+    def __post_init__(self) -> None:
+        self.contributors = list(dict.fromkeys(c.peer for c in self.plan.contributions))
+        self.participants = list(dict.fromkeys([*self.contributors, *(share.peer for share in self.plan.shares)]))
+
+
+class Attempts:
+    def __init__(self, view: View, roster: Roster, penalties: Penalties) -> None:
+        self._view = view
+        self._roster = roster
+        self._penalties = penalties
+        self.open: dict[str, Attempt] = {}
+        self._started: dict[int, int] = {}  # how many this leader has started in each of its terms
+
+    def start(self, plan: pb.Plan) -> None:
+        view = self._view
+        count = self._started[view.term] = self._started.get(view.term, 0) + 1
+        plan.attempt = f"{view.term}.{count}.{view.me.id}"
+        attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False)
+        attempt.holders.update(attempt.participants)
+        order = pb.Order(plan=plan)
+        for peer in attempt.participants:
+            self._roster.followers[peer].send(order)
+
+    def adopt(self, peer: str, plans: list[pb.Plan]) -> None:
+        """Takes note of exactly the attempts that an arriving peer holds."""
+        for attempt in self.open.values():
+            attempt.holders.discard(peer)
+        for plan in plans:
+            self.open.setdefault(plan.attempt, Attempt(plan, self._view.now, adopted=True)).holders.add(peer)
+
+    def judge(self) -> None:
+        for attempt in list(self.open.values()):
+            attempt.holders.intersection_update(self._roster.followers)
+            if (verdict := self._verdict(attempt)) is not None:
+                self._end(attempt, verdict)
+
+    def abort_own(self, reason: str) -> None:
+        for attempt in list(self.open.values()):
+            if not attempt.adopted:
+                self._end(attempt, pb.Verdict(reason=reason))
+
+    def cut_short_crawl(self, attempt: Attempt, patience_seconds: float, can_spare: Callable[[str], bool]) -> None:
+        view = self._view
+        if attempt.crawl_tolerated or not view.reached(attempt.opened_at + 3 * view.heartbeat_seconds):
+            return
+        flows = {peer: progress.flows for peer, progress in self._progress(attempt).items()}
+        crawl = find_crawler(flows, max(patience_seconds, view.silence_seconds))
+        if crawl is None or not can_spare(crawl.peer):
+            return
+        attempt.crawl_tolerated = self._penalties.tolerates_crawl(crawl.peer, crawl.seconds_left)
+        if not attempt.crawl_tolerated:
+            self._end(attempt, pb.Verdict(reason=self._penalties.why_benched(crawl.peer) or ""))
+
+    def unstaged(self, attempt: Attempt) -> list[str]:
+        staged = {peer for peer, progress in self._progress(attempt).items() if progress.stage == pb.STAGE_STAGED}
+        return [peer for peer in attempt.contributors if peer not in staged]
+
+    def _verdict(self, attempt: Attempt) -> pb.Verdict | None:
+        view = self._view
+        if attempt.adopted and view.ledger.has_committed(attempt.plan):
+            return pb.Verdict(commit=True)
+        if attempt.adopted and self._was_own(attempt.plan):
+            return pb.Verdict(reason="it was aborted while this peer was away")
+        if (failure := self._failure(attempt)) is not None:
+            return pb.Verdict(reason=failure)
+
+        absent = [peer for peer in attempt.participants if peer not in attempt.holders]
+        if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
+            return None
+        if self._survivors_have_staged(attempt):
+            return pb.Verdict(commit=True)
+        return pb.Verdict(reason=f"{view.name_of(absent[0])} is gone") if absent else None
+
+    def _survivors_have_staged(self, attempt: Attempt) -> bool:
+        survivors = attempt.holders.intersection(attempt.contributors)
+        return bool(survivors) and survivors.isdisjoint(self.unstaged(attempt))
+
+    def _failure(self, attempt: Attempt) -> str | None:
+        view = self._view
+        for peer, progress in self._progress(attempt).items():
+            if progress.stage == pb.STAGE_FAILED:
+                if progress.reducer and not attempt.adopted:
+                    self._penalties.link_broke(peer, progress.reducer, progress.reason)
+                return f"at {view.name_of(peer)}, {progress.reason}"
+        for peer in attempt.contributors:
+            if peer in self._roster.followers and peer not in attempt.holders:
+                return f"{view.name_of(peer)} does not hold it"
+        return None
+
+    def _may_still_come(self, peer: str, attempt: Attempt) -> bool:
+        """It may bring word of a commit or of an abort, so nothing is decided without it."""
+        view, written_off_at = self._view, self._roster.written_off_at.get(peer, -float("inf"))
+        if peer in self._roster.followers or written_off_at >= attempt.opened_at - view.silence_seconds:
+            return False
+        return not view.reached(attempt.opened_at + view.silence_seconds)
+
+    def _was_own(self, plan: pb.Plan) -> bool:
+        return any(plan.attempt.startswith(f"{term}.") for term in self._started) and plan.attempt.endswith(
+            f".{self._view.me.id}"
+        )
+
+    def _progress(self, attempt: Attempt) -> dict[str, pb.Progress]:
+        followers, attempt_id = self._roster.followers, attempt.plan.attempt
+        holders = (peer for peer in attempt.participants if peer in attempt.holders)
+        return {peer: found for peer in holders if (found := followers[peer].progress(attempt_id)) is not None}
+
+    def _end(self, attempt: Attempt, verdict: pb.Verdict) -> None:
+        del self.open[attempt.plan.attempt]
+        if verdict.commit:
+            self._view.ledger.record(attempt.plan)
+        verdict.attempt = attempt.plan.attempt
+        order = pb.Order(verdict=verdict)
+        for peer in attempt.participants:
+            if peer in attempt.holders:
+                self._roster.followers[peer].send(order)

@@ -1,0 +1,74 @@
+"""Deciding whose shapes hold when a run's offers disagree, and naming the difference."""
+
+from averager.swarm.manifests import first_difference
+from averager.swarm.runs import Entry
+from averager.swarm.view import View
+from averager.v1 import swarm_pb2 as pb
+from averager.v1.tensor_pb2 import ManifestPage, TensorSpec
+
+_MANIFESTS_KEPT = 8
+
+
+def group_by_shapes(view: View, ready: list[Entry], key: str) -> list[list[Entry]]:
+    """Groups of offers that fit together. The first holds: it has the most trainers that have already been in
+    a round, or else the most trainers, or else the longest-standing one."""
+    groups: dict[tuple[bytes, int, int], list[Entry]] = {}
+    for entry in ready:
+        offer = entry.offers[key]
+        groups.setdefault((offer.digest, offer.rank, offer.values), []).append(entry)
+
+    def standing(group: list[Entry]) -> tuple[int, int]:
+        return sum(view.ledger.last_round(entry.id, key) > 0 for entry in group), len(group)
+
+    return sorted(groups.values(), key=standing, reverse=True) if len(groups) > 1 else list(groups.values())
+
+
+class Manifests:
+    """Manifests can be long, so the leader asks for one only when it has a mismatch to explain."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._whole: dict[bytes, list[TensorSpec]] = {}
+        self._arriving: dict[tuple[str, bytes], list[TensorSpec]] = {}  # by peer and digest
+        self._asked_at: dict[tuple[str, bytes], float] = {}
+
+    def on_page(self, peer: str, page: ManifestPage) -> None:
+        request = peer, page.digest
+        if request not in self._asked_at:
+            return
+        self._arriving.setdefault(request, []).extend(page.tensors)
+        if page.last:
+            self._whole[page.digest] = self._arriving.pop(request)
+            del self._asked_at[request]
+            if len(self._whole) > _MANIFESTS_KEPT:
+                del self._whole[next(iter(self._whole))]
+
+    def explain(self, reference: Entry, odd: Entry, key: str) -> str | None:
+        """The refusal's text, once the manifests that it needs have arrived."""
+        expected, found = reference.offers[key], odd.offers[key]
+        lead = f"This trainer does not fit run {reference.trainer.run!r} as trainer {reference.name!r} has it"
+        if expected.rank != found.rank:
+            return (
+                f"{lead}: it uses {_codec(found)} here, and {_codec(expected)} there. "
+                "Give every trainer the same PowerSGD rank, or none of them PowerSGD."
+            )
+        theirs, ours = self._fetch(reference, expected.digest), self._fetch(odd, found.digest)
+        if theirs is None or ours is None:
+            return None
+        return f"{lead}: {first_difference(theirs, ours)}. Use the same model, or another run."
+
+    def _fetch(self, entry: Entry, digest: bytes) -> list[TensorSpec] | None:
+        if digest not in self._whole:
+            view, request = self._view, (entry.host.info.id, digest)
+            # The offer may have been withdrawn just as the question arrived, and made again since.
+            if view.reached(self._asked_at.get(request, -float("inf")) + view.silence_seconds):
+                self._asked_at = {asked: at for asked, at in self._asked_at.items() if asked[0] in view.roster}
+                self._arriving = {asked: part for asked, part in self._arriving.items() if asked in self._asked_at}
+                self._asked_at[request] = view.now
+                if request not in self._arriving:
+                    entry.host.send(pb.Order(describe=digest))
+        return self._whole.get(digest)
+
+
+def _codec(offer: pb.Offer) -> str:
+    return f"PowerSGD rank {offer.rank}" if offer.rank else "no PowerSGD"

@@ -1,0 +1,89 @@
+"""Turning a set of ready offers into a plan: weights, the result's dtype and the shares."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from averager.address import parse_address
+from averager.swarm.penalties import Penalties
+from averager.swarm.roster import Follower, Roster
+from averager.swarm.runs import Entry
+from averager.swarm.shares import Candidate, assign_shares, chunk_values
+from averager.swarm.view import View
+from averager.v1 import swarm_pb2 as pb
+from averager.v1 import tensor_pb2
+
+_ASSUMED_MBPS = 100.0
+_BY_PRECISION = [
+    tensor_pb2.DTYPE_INT8,
+    tensor_pb2.DTYPE_BFLOAT16,
+    tensor_pb2.DTYPE_FLOAT16,
+    tensor_pb2.DTYPE_FLOAT32,
+]
+
+
+def most_precise(dtypes: Iterable[tensor_pb2.Dtype.ValueType]) -> tensor_pb2.Dtype.ValueType:
+    return max(dtypes, key=_BY_PRECISION.index)
+
+
+def most_chosen(dtypes: Iterable[tensor_pb2.Dtype.ValueType]) -> tensor_pb2.Dtype.ValueType:
+    votes = Counter(dtypes)
+    return most_precise(dtype for dtype, count in votes.items() if count == max(votes.values()))
+
+
+class Drafter:
+    def __init__(self, view: View, roster: Roster, penalties: Penalties) -> None:
+        self._view = view
+        self._roster = roster
+        self._penalties = penalties
+
+    def weight(self, offer: pb.Offer) -> float:
+        return 0.0 if self._view.ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
+
+    def draft(self, entries: list[Entry], key: str, round_number: int) -> pb.Plan | None:
+        """None while there is no peer that could reduce."""
+        contributors = {entry.host.info.id: entry.host for entry in entries}
+        if not (candidates := self._candidates(contributors)):
+            return None
+        offers = [entry.offers[key] for entry in entries]
+        shares = assign_shares(offers[0].values, len(contributors), candidates)
+        contributions = [
+            pb.Contribution(
+                trainer=entry.id,
+                name=entry.name,
+                peer=entry.host.info.id,
+                serial=offer.serial,
+                weight=self.weight(offer),
+                wire_dtype=offer.wire_dtype,
+            )
+            for entry, offer in zip(entries, offers, strict=True)
+        ]
+        return pb.Plan(
+            run=entries[0].trainer.run,
+            key=key,
+            round=round_number,
+            phase=offers[0].phase,
+            # Names outlast a restart where ids do not, so a resumed run adds up in the same order.
+            contributions=sorted(contributions, key=lambda contribution: contribution.name),
+            shares=shares,
+            chunk_values=chunk_values(shares),
+            result_dtype=most_chosen(offer.wire_dtype for offer in offers),
+            failures=max(offer.failures for offer in offers),
+        )
+
+    def _candidates(self, contributors: dict[str, Follower]) -> list[Candidate]:
+        view, penalties = self._view, self._penalties
+        if len(contributors) == 1:
+            return [Candidate(peer, 1.0, contributes=True) for peer in contributors]  # nobody has to dial it
+        able = [follower.info for follower in self._roster.followers.values() if self._can_reduce(follower)]
+        healthy = [peer for peer in able if penalties.may_reduce(peer.id, contributors)]
+        if not healthy and view.reached(penalties.last_break_at + view.heartbeat_seconds):
+            healthy = able  # trying again beats waiting for a penalty to lapse
+        # Another run's trainers did not come to carry this one, so their peers are the last resort.
+        willing = [peer for peer in healthy if peer.id in contributors or peer.standalone] or healthy
+        return [Candidate(peer.id, peer.bandwidth_mbps or _ASSUMED_MBPS, peer.id in contributors) for peer in willing]
+
+    def _can_reduce(self, follower: Follower) -> bool:
+        if follower.info.reachability != pb.REACHABILITY_REACHABLE or follower.report.leaving:
+            return False
+        # The leader can dial a loopback address on its own machine. Its followers on other machines cannot.
+        return parse_address(self._view.me.address).is_loopback or not parse_address(follower.info.address).is_loopback

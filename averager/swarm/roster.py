@@ -1,0 +1,120 @@
+"""The leader's roster: who follows, who is still expected, who can be dialled, and who is gone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from averager.swarm.contacts import Contacts, Trouble
+from averager.swarm.effects import HangUp, Link
+from averager.swarm.view import View, describe, succession_order
+from averager.v1 import swarm_pb2 as pb
+
+_SLOWEST_DIAL_BACK_SECONDS = 60.0
+
+
+@dataclass(slots=True)
+class Follower:
+    """A peer as its leader sees it. The leader's own peer is one too, with no link."""
+
+    info: pb.PeerInfo
+    report: pb.Report
+    send: Callable[[pb.Order], None]
+    link: Link | None
+    joined_at: float
+    heard_at: float
+    dialled_back: bool = False
+    standings: dict[str, pb.Standing] = field(default_factory=dict)  # as last sent
+
+    def progress(self, attempt: str) -> pb.Progress | None:
+        return next((progress for progress in self.report.attempts if progress.attempt == attempt), None)
+
+
+class Roster:
+    def __init__(self, view: View, contacts: Contacts, gone: set[str]) -> None:
+        self._view = view
+        self._contacts = contacts
+        self._since = self._beat_at = view.now
+        self._changed = True
+        self.followers: dict[str, Follower] = {}
+        # The last leader's followers. No round is planned until each is back or given up.
+        self.expected = {peer.id: peer for peer in view.roster.values() if peer.id not in gone}
+        self.written_off_at = dict.fromkeys(gone, view.now)
+
+    def add(self, follower: Follower) -> None:
+        self.followers[follower.info.id] = follower
+        self.expected.pop(follower.info.id, None)
+        self._changed = True
+        if follower.link is not None:
+            self._view.note(f"Joined: {describe(follower.info)}")
+
+    def drop(self, peer: str, why: str, *, clean: bool = False) -> None:
+        follower = self.followers.pop(peer, None)
+        if follower and follower.link is not None:
+            self._view.effects.append(HangUp(follower.link))
+        info = follower.info if follower else self.expected.pop(peer)
+        self._view.note(f"{'Left' if clean else 'Lost'}: {describe(info)}, which {why}", warning=not clean)
+        recent = self._view.now - 2 * self._view.silence_seconds
+        self.written_off_at = {gone: at for gone, at in self.written_off_at.items() if at > recent}
+        self.written_off_at[peer] = self._view.now
+        self._changed = True
+
+    def check(self) -> None:
+        view = self._view
+        for follower in list(self.followers.values()):
+            if follower.link is None:
+                continue
+            if view.reached(follower.heard_at + view.silence_seconds):
+                self.drop(follower.info.id, f"was silent for {view.silence_seconds:g} s")
+            elif follower.info.address and not follower.dialled_back:
+                self._dial_back(follower)
+        for peer in list(self.expected.values()):
+            if view.reached(self._since + view.silence_seconds) or self._has_died(peer):
+                self.drop(peer.id, "did not come to the new leader")
+
+    def announce(self) -> None:
+        view = self._view
+        if self._changed:
+            self._changed = False
+            has_followers = len(self.followers) > 1
+            me = self.followers[view.me.id].info
+            if has_followers:
+                me.reachability = pb.REACHABILITY_REACHABLE
+            peers = [follower.info for follower in self.followers.values()] + list(self.expected.values())
+            leadership = pb.Leadership(leader=me, term=view.term, has_followers=has_followers)
+            peers.sort(key=succession_order)
+            roster = pb.Roster(leadership=leadership, peers=peers, silence_seconds=view.silence_seconds)
+            view.leadership = leadership
+            view.set_roster(roster.peers)
+            self.broadcast(pb.Order(roster=roster))
+        elif view.reached(self._beat_at + view.heartbeat_seconds):
+            self.broadcast(pb.Order(heartbeat=pb.Heartbeat()))
+
+    def broadcast(self, order: pb.Order) -> None:
+        self._beat_at = self._view.now
+        for follower in self.followers.values():
+            follower.send(order)
+
+    def _dial_back(self, follower: Follower) -> None:
+        """Goes on until it is answered, so that a peer whose port opens later gets its share."""
+        info = follower.info
+        answer = self._contacts.ask(
+            info.address, since=follower.joined_at, slowest_seconds=_SLOWEST_DIAL_BACK_SECONDS, callee=info.id
+        )
+        if answer is None:
+            return
+        before = info.reachability
+        if isinstance(answer, Trouble):
+            info.reachability = pb.REACHABILITY_OUTBOUND_ONLY
+            info.unreachable_reason = f"the leader cannot dial it at {info.address}: {answer.reason}"
+        else:
+            info.reachability, info.unreachable_reason = pb.REACHABILITY_REACHABLE, ""
+            follower.dialled_back = True
+        self._changed |= info.reachability != before
+
+    def _has_died(self, peer: pb.PeerInfo) -> bool:
+        if peer.reachability != pb.REACHABILITY_REACHABLE:
+            return False  # its silence would prove nothing
+        view = self._view
+        answer = self._contacts.ask(
+            view.address_of(peer), since=self._since, slowest_seconds=view.heartbeat_seconds, callee=peer.id
+        )
+        return isinstance(answer, Trouble)

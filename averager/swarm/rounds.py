@@ -1,0 +1,229 @@
+"""When a sequence's next round starts and with whom, or else what it waits for, in words."""
+
+from dataclasses import dataclass, field
+
+from averager.errors import suggest
+from averager.swarm.attempts import Attempt, Attempts
+from averager.swarm.attendance import Attendance
+from averager.swarm.mismatch import Manifests, group_by_shapes
+from averager.swarm.penalties import Penalties
+from averager.swarm.plans import Drafter
+from averager.swarm.runs import Entry, Run
+from averager.swarm.view import View, list_names
+from averager.v1 import swarm_pb2 as pb
+
+_VOTE_SECONDS = 2.0  # how long a mismatch waits for the other trainers to show which side is the odd one
+
+
+@dataclass(slots=True)
+class Sequence:
+    """What the leader remembers of one run's key. A new leader can do without it."""
+
+    last_round: int = 0
+    attendance: Attendance = field(default_factory=Attendance)
+    quorum_at: float | None = None
+    mismatch_at: float | None = None
+    explain_at: float | None = None
+    explained: dict[tuple[str, int], str] = field(default_factory=dict)  # by trainer and serial
+
+    def restart_clocks(self) -> None:
+        self.quorum_at = self.mismatch_at = self.explain_at = None
+        self.explained = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    view: View
+    attempts: Attempts
+    penalties: Penalties
+    drafter: Drafter
+    manifests: Manifests
+
+
+class Review:
+    """One look at one sequence. Each `_plan…` method starts an attempt, or returns why it cannot."""
+
+    def __init__(self, tools: Tools, run: Run, key: str, sequence: Sequence, all_runs: list[str]) -> None:
+        self._tools, self._view = tools, tools.view
+        self._run, self._key, self._sequence, self._all_runs = run, key, sequence, all_runs
+        self._min_trainers = run.min_trainers
+        counted = (tools.view.ledger.last_round(entry.id, key) for entry in run.entries)
+        sequence.last_round = max(sequence.last_round, *counted)
+        self._round = sequence.last_round + 1
+        self._benched = self._find_benched()
+
+    def decide(self, attempt: Attempt | None) -> None:
+        reason = self._plan() if attempt is None else self._watch(attempt)
+        if reason is None:
+            self._sequence.restart_clocks()
+        else:
+            self._explain(reason)
+
+    def _watch(self, attempt: Attempt) -> str:
+        attempts, plan = self._tools.attempts, attempt.plan
+
+        def can_spare(peer: str) -> bool:
+            rest = [contribution for contribution in plan.contributions if contribution.peer != peer]
+            return len(rest) >= self._min_trainers and any(contribution.weight for contribution in rest)
+
+        unstaged = attempts.unstaged(attempt)
+        attempts.cut_short_crawl(attempt, self._run.patience_seconds, can_spare)
+        names = list_names(contribution.name for contribution in plan.contributions if contribution.peer in unstaged)
+        if not names:
+            return f"round {plan.round} is staged, and the new leader is waiting to hear from its other peers"
+        return f"round {plan.round} is under way, and its mean has not reached {names}"
+
+    def _plan(self) -> str | None:
+        if busy := self._in_state(pb.OFFER_STATE_PLANNED, pb.OFFER_STATE_PREPARING):
+            return f"waiting for {_names(busy)} to finish the last phase"
+        offering = self._in_state(pb.OFFER_STATE_READY)
+        ready = [entry for entry in offering if entry.id not in self._benched]
+        if second := [entry for entry in offering if entry.offers[self._key].phase == pb.PHASE_Q]:
+            return self._plan_q_phase(second)
+
+        groups = group_by_shapes(self._view, ready, self._key)
+        if len(groups) > 1:
+            return self._refuse_odd_ones(groups)
+        self._sequence.mismatch_at = None
+        if len(ready) < self._min_trainers:
+            self._sequence.quorum_at = None
+            return self._too_few(ready)
+        if not any(self._tools.drafter.weight(entry.offers[self._key]) for entry in ready):
+            return self._no_weight(ready)
+        return self._plan_when_due(ready)
+
+    def _plan_when_due(self, ready: list[Entry]) -> str | None:
+        sequence, patience = self._sequence, self._run.patience_seconds
+        if sequence.quorum_at is None:
+            sequence.quorum_at = self._view.now
+        # A retry has done its waiting.
+        missing = [] if any(entry.offers[self._key].failures for entry in ready) else self._missing()
+        if missing and not self._view.reached(sequence.quorum_at + patience):
+            return f"waiting up to {patience:g} s for {_names(missing)} to call average"
+        if (reason := self._start(ready)) is not None:
+            return reason
+
+        sequence.attendance.keep_only({entry.id for entry in self._run.entries})
+        for entry in ready:
+            sequence.attendance.attended(entry.id, self._round)
+        for entry in missing:
+            sequence.attendance.missed(entry.id)
+        if missing:
+            late = f"{_names(missing)}, not ready after {patience:g} s"
+            self._view.note(f"Round {self._round} of run {self._run.name!r} goes without {late}", warning=True)
+        self._refuse(self._in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
+        return None
+
+    def _plan_q_phase(self, entries: list[Entry]) -> str | None:
+        key, ledger = self._key, self._view.ledger
+        current = [
+            entry
+            for entry in entries
+            if entry.id not in self._benched and ledger.last_round(entry.id, key, p_phase=True) >= self._round
+        ]
+        group = [entry for entry in current if entry.offers[key].basis == current[0].offers[key].basis]
+        if len(group) >= self._min_trainers and any(self._tools.drafter.weight(e.offers[key]) for e in group):
+            return self._start(group)
+        self._refuse(entries, pb.FAULT_START_AGAIN, "too few trainers of the P phase are left")
+        return "starting again from the P phase"
+
+    def _start(self, entries: list[Entry]) -> str | None:
+        plan = self._tools.drafter.draft(entries, self._key, self._round)
+        if plan is None:
+            return "no peer that every trainer can reach is free to reduce"
+        self._tools.attempts.start(plan)
+        return None
+
+    def _refuse_odd_ones(self, groups: list[list[Entry]]) -> str:
+        sequence = self._sequence
+        if sequence.mismatch_at is None:
+            sequence.mismatch_at = self._view.now
+        if not self._missing() or self._view.reached(sequence.mismatch_at + _VOTE_SECONDS):
+            for odd in groups[1]:
+                if reason := self._tools.manifests.explain(groups[0][0], odd, self._key):
+                    self._refuse([odd], pb.FAULT_MISMATCH, reason)
+                    sequence.attendance.missed(odd.id)
+        return f"the tensors of {_names(groups[1])} do not match those of {_names(groups[0])}"
+
+    def _no_weight(self, ready: list[Entry]) -> str:
+        if others := [entry for entry in self._run.entries if entry not in ready]:
+            return f"every ready trainer has weight 0, so the round waits for {_names(others)}"
+        for entry in ready:
+            if entry.offers[self._key].weight:
+                reason = "This contribution was counted in a round whose mean was lost on its way here."
+                self._refuse([entry], pb.FAULT_PEER, reason)
+                return "a contribution was already counted"
+        reason = f"Every trainer of run {self._run.name!r} gave weight 0, so there is no mean. One must give more."
+        self._refuse(ready, pb.FAULT_NO_WEIGHT, reason)
+        return reason
+
+    def _too_few(self, ready: list[Entry]) -> str:
+        run = self._run
+        if len(run.entries) < self._min_trainers:
+            reason = (
+                f"run {run.name!r} needs {self._min_trainers} trainers for a round and has only "
+                f"{_names(run.entries)}, in a swarm of {len(self._view.roster)} peer(s)"
+            )
+            if others := [name for name in self._all_runs if name != run.name]:
+                reason += f". Its other runs: {list_names(others)}.{suggest(run.name, others)}".rstrip(".")
+            return reason
+        idle = [self._describe_idle(entry) for entry in run.entries if entry not in ready]
+        return f"{len(ready)} of the {self._min_trainers} trainers needed are ready: {'; '.join(idle[:5])}"
+
+    def _describe_idle(self, entry: Entry) -> str:
+        if entry.id in self._benched:
+            return self._benched[entry.id]
+        if entry.trainer.paused:
+            return f"{entry.name!r} is paused"
+        if self._key in entry.offers:
+            return f"{entry.name!r} had no usable tensors for this round"
+        if entry.offers:
+            return f"{entry.name!r} is waiting on key {list_names(entry.offers)}, not {self._key!r}"
+        return f"{entry.name!r} has not called average"
+
+    def _missing(self) -> list[Entry]:
+        return [
+            entry
+            for entry in self._run.entries
+            if self._key not in entry.offers
+            and not entry.trainer.paused
+            and entry.id not in self._benched
+            and self._sequence.attendance.expects(entry.id, self._round)
+        ]
+
+    def _find_benched(self) -> dict[str, str]:
+        """Why trainers sit out, by id. Nobody does if the run cannot do without them."""
+        entries, why_benched = self._run.entries, self._tools.penalties.why_benched
+        benched = {entry.id: why for entry in entries if (why := why_benched(entry.host.info.id))}
+        rest = [entry for entry in entries if entry.id not in benched and not entry.trainer.paused] if benched else []
+        return benched if len(rest) >= self._min_trainers else {}
+
+    def _in_state(self, *states: pb.OfferState.ValueType) -> list[Entry]:
+        key = self._key
+        return [entry for entry in self._run.entries if key in entry.offers and entry.offers[key].state in states]
+
+    def _refuse(self, entries: list[Entry], fault: pb.Fault.ValueType, reason: str) -> None:
+        for entry in entries:
+            offer = entry.offers.pop(self._key)
+            refusal = pb.Refusal(trainer=entry.id, key=offer.key, serial=offer.serial, fault=fault, reason=reason)
+            entry.host.report.offers.remove(offer)
+            entry.host.send(pb.Order(refusal=refusal))
+            self._view.wake_at = self._view.now  # the others may be free to go now
+
+    def _explain(self, reason: str) -> None:
+        """Sends changed reasons, but not so often that quick rounds pay for them."""
+        view, sequence = self._view, self._sequence
+        if sequence.explain_at is None:
+            sequence.explain_at = view.now + view.heartbeat_seconds / 20
+        waiting = {(e.id, e.offers[self._key].serial): e for e in self._run.entries if self._key in e.offers}
+        reasons = {offer: self._benched.get(entry.id, reason) for offer, entry in waiting.items()}
+        if reasons == sequence.explained or not view.reached(sequence.explain_at):
+            return
+        for offer, entry in waiting.items():
+            if sequence.explained.get(offer) != reasons[offer]:
+                entry.host.send(pb.Order(waiting=pb.Waiting(trainer=entry.id, key=self._key, reason=reasons[offer])))
+        sequence.explained, sequence.explain_at = reasons, view.now + view.heartbeat_seconds / 5
+
+
+def _names(entries: list[Entry]) -> str:
+    return list_names(entry.name for entry in entries)

@@ -1,0 +1,69 @@
+"""Splitting a vector among reducers so that the slowest link finishes soonest.
+
+With n contributing peers, a share f of the vector costs a contributing peer 1 + (n − 2)·f vectors of traffic
+each way, and any other peer n·f.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from averager.v1 import swarm_pb2 as pb
+from averager.vector import BLOCK, LARGEST_CHUNK, padded
+
+MOST_REDUCERS = 16  # so that streams grow with n, not n²
+_SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
+_SMALLEST_CHUNK = 64 * BLOCK
+_CHUNKS_A_SHARE = 16  # enough for the mean to start back long before the upload ends
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    peer: str
+    speed: float  # in any one unit
+    contributes: bool
+
+
+def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate]) -> list[pb.Share]:
+    """Among equals, the earlier candidate is preferred."""
+    most = max(1, min(MOST_REDUCERS, values // _SMALLEST_SHARE))
+    fractions = water_fill(contributors, candidates)
+    chosen = [c for c in sorted(candidates, key=lambda c: -fractions[c.peer])[:most] if fractions[c.peer] > 0]
+    fractions = water_fill(contributors, chosen)
+
+    blocks = values // BLOCK
+    stops = [BLOCK * round(blocks * end) for end in itertools.accumulate(fractions.values())]
+    bounds = itertools.pairwise([0, *stops[:-1], values])
+    return [
+        pb.Share(peer=peer, start=start, stop=stop)
+        for peer, (start, stop) in zip(fractions, bounds, strict=True)
+        if stop > start
+    ]
+
+
+def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, float]:
+    """Each candidate's fraction of the vector."""
+    fractions = dict.fromkeys((candidate.peer for candidate in candidates), 0.0)
+    if contributors <= 2 and (free := [c.peer for c in candidates if c.contributes]):
+        return fractions | dict.fromkeys(free, 1 / len(free))  # a share costs these nothing
+
+    def base(candidate: Candidate) -> float:
+        """Its time with no share."""
+        return candidate.contributes / candidate.speed
+
+    def width(candidate: Candidate) -> float:
+        """The fraction that it reduces in each further unit of time."""
+        return candidate.speed / (contributors - 2 if candidate.contributes else contributors)
+
+    level, volume, surface = float("inf"), 1.0, 0.0
+    for candidate in sorted(candidates, key=base):
+        if base(candidate) < level:
+            volume += base(candidate) * width(candidate)
+            surface += width(candidate)
+            level = volume / surface
+    return {c.peer: max(0.0, level - base(c)) * width(c) for c in candidates}
+
+
+def chunk_values(shares: Sequence[pb.Share]) -> int:
+    largest = max((share.stop - share.start for share in shares), default=0)
+    return min(max(padded(largest // _CHUNKS_A_SHARE), _SMALLEST_CHUNK), LARGEST_CHUNK)

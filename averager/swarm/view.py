@@ -1,0 +1,95 @@
+"""What a peer knows whatever its role, and its sense of time."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from averager.swarm.effects import Effect, Note, WriteOff
+from averager.swarm.ledger import Ledger
+from averager.v1 import swarm_pb2 as pb
+
+PROTOCOL_VERSION = 1
+OLDEST_PROTOCOL_VERSION = 1
+HEARTBEATS_PER_SILENCE = 5
+_LOST_PEERS_KEPT = 32
+
+
+@dataclass(frozen=True, slots=True)
+class LostPeer:
+    info: pb.PeerInfo
+    since: float
+
+
+class View:
+    def __init__(self, me: pb.PeerInfo, silence_seconds: float) -> None:
+        self.me = me
+        self.silence_seconds = silence_seconds  # replaced by the leader's
+        self.now = 0.0  # seconds spent awake: a stall of this peer's own never counts against another
+        self.wake_at = math.inf
+        self.term = 0
+        self.leadership: pb.Leadership | None = None  # only while the leader is heard
+        self.roster: dict[str, pb.PeerInfo] = {me.id: me}
+        self.lost: dict[str, LostPeer] = {}
+        self.dialled_at: dict[str, str] = {}  # join addresses that worked, by the id that answered
+        self.ledger = Ledger()
+        self.effects: list[Effect] = []
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return self.silence_seconds / HEARTBEATS_PER_SILENCE
+
+    def reached(self, moment: float) -> bool:
+        """Whether a moment has come. If not, the node asks to be woken then: this is its only timer."""
+        if self.now >= moment:
+            return True
+        self.wake_at = min(self.wake_at, moment)
+        return False
+
+    def note(self, text: str, *, warning: bool = False) -> None:
+        self.effects.append(Note(text, warning))
+
+    def address_of(self, peer: pb.PeerInfo) -> str:
+        """Behind port forwarding, the address that the user typed works where the advertised one may not."""
+        return self.dialled_at.get(peer.id, peer.address)
+
+    def name_of(self, peer_id: str) -> str:
+        lost = self.lost.get(peer_id)
+        info = self.roster.get(peer_id, lost.info if lost else None)
+        return f"peer {peer_id}" if info is None else describe(info)
+
+    def set_roster(self, peers: Iterable[pb.PeerInfo]) -> None:
+        before, self.roster = self.roster, {peer.id: peer for peer in peers}
+        me = self.roster.setdefault(self.me.id, self.me)
+        if me.unreachable_reason and not self.me.unreachable_reason:
+            self.note(f"This peer is outbound-only: {me.unreachable_reason}", warning=True)
+        self.me = me
+        self.lost = {peer_id: lost for peer_id, lost in self.lost.items() if peer_id not in self.roster}
+        for peer in before.values():
+            if peer.id not in self.roster:
+                self.lost[peer.id] = LostPeer(peer, self.now)
+                self.effects.append(WriteOff(peer.id))
+        while len(self.lost) > _LOST_PEERS_KEPT:
+            del self.lost[next(iter(self.lost))]
+
+
+def can_lead(peer: pb.PeerInfo) -> bool:
+    return peer.reachability != pb.REACHABILITY_OUTBOUND_ONLY
+
+
+def succession_order(peer: pb.PeerInfo) -> tuple[bool, str]:
+    """Depends on the peer alone, so peers with different rosters still agree on who comes first."""
+    return not peer.standalone, peer.id
+
+
+def leads(greeting: pb.Greeting) -> bool:
+    return greeting.HasField("leadership") and greeting.leadership.leader.id == greeting.peer.id
+
+
+def describe(peer: pb.PeerInfo) -> str:
+    return f"peer {peer.name!r} at {peer.address}" if peer.address else f"peer {peer.name!r}"
+
+
+def list_names(names: Iterable[str], most: int = 5) -> str:
+    """Quoted, so that a volunteer's name stays plain text."""
+    quoted = [repr(name) for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")

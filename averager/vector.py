@@ -1,0 +1,17 @@
+"""The geometry of the vector that a round averages: its tensors end to end, each padded to whole blocks."""
+
+from collections.abc import Iterator
+
+# Values that share one scale. No block spans two tensors, so a huge tensor cannot flush its neighbour.
+BLOCK = 256
+# 1 MiB of float32: converted while still in cache, and well under gRPC's message limit.
+LARGEST_CHUNK = 1024 * BLOCK
+
+
+def padded(values: int) -> int:
+    return -(-values // BLOCK) * BLOCK
+
+
+def chunk_ranges(start: int, stop: int, chunk_values: int) -> Iterator[tuple[int, int]]:
+    for first in range(start, stop, chunk_values):
+        yield first, min(first + chunk_values, stop)

@@ -1,0 +1,36 @@
+"""Gives a trainer its peer: an embedded one, or one in another process."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from averager.address import Address
+from averager.peer.attachment import Attachment
+from averager.peer.peer import Peer
+from averager.rpc.dialer import Dialer
+from averager.rpc.tls import issue_credentials
+from averager.settings import PeerSettings
+from averager.v1 import swarm_pb2 as pb
+from averager_client._presence import Presence
+from averager_client._remote import RemoteAttachment
+
+
+@dataclass(frozen=True)
+class Connection:
+    attachment: Attachment
+    close: Callable[[], Coroutine[Any, Any, None]]
+
+
+async def embed(settings: PeerSettings, trainer: pb.Trainer) -> Connection:
+    peer = await Peer.start(settings)
+    attachment = peer.attach(trainer)
+    return Connection(attachment, lambda: peer.close(attachment))
+
+
+async def attach(address: Address, secret: str | None, trainer: pb.Trainer) -> Connection:
+    credentials = await asyncio.to_thread(issue_credentials, secret, trainer.id) if secret else None
+    presence = Presence(Dialer(credentials), str(address), trainer)
+    await presence.start()
+    attachment = RemoteAttachment(presence)
+    return Connection(attachment, attachment.close)

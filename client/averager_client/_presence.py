@@ -1,0 +1,149 @@
+"""Keeps a trainer attached to a peer in another process: dialling, heartbeats, and dialling again."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import grpc
+
+from averager.errors import AuthError, AveragerError, PeerError
+from averager.peer.attachment import LINGER_SECONDS
+from averager.rpc.dialer import Dialer
+from averager.rpc.streams import Call, StreamClosed
+from averager.settings import DEFAULT_SILENCE_SECONDS
+from averager.swarm.contacts import Cause, Trouble
+from averager.swarm.ledger import Ledger
+from averager.swarm.view import HEARTBEATS_PER_SILENCE
+from averager.tasks import Signal, Silence, Tasks, wait_briefly
+from averager.v1 import peer_pb2_grpc, swarm_pb2, trainer_pb2_grpc
+from averager.v1 import trainer_pb2 as pb
+
+logger = logging.getLogger("averager")
+
+_SLOWEST_REDIAL_SECONDS = 1.0
+_FATAL: dict[Cause, type[AveragerError]] = {Cause.SECRET: AuthError, Cause.VERSION: PeerError}
+
+
+class Session:
+    """One spell of being attached. Chunks have a connection of their own, so heartbeats never queue behind them."""
+
+    def __init__(self, control: grpc.aio.Channel, bulk: grpc.aio.Channel) -> None:
+        self.control = trainer_pb2_grpc.TrainerServiceStub(control)
+        self.bulk = trainer_pb2_grpc.TrainerServiceStub(bulk)
+        self.peer = peer_pb2_grpc.PeerServiceStub(control)
+        self.silence = Silence()
+        self.silence_seconds = DEFAULT_SILENCE_SECONDS
+        self.is_live = False
+
+    def end(self) -> None:
+        self.is_live = False
+        self.silence.stop()
+
+
+class Presence:
+    def __init__(self, dialer: Dialer, address: str, trainer: swarm_pb2.Trainer) -> None:
+        self.trainer = trainer
+        self.join_address = address
+        self.ledger = Ledger()
+        self.reasons: dict[str, str] = {}
+        self.trouble = f"connecting to the peer at {address}"
+        self.changed = Signal()
+        self._dialer = dialer
+        self._address = address
+        self._session: Session | None = None
+        self._failure: Trouble | None = None
+        self._news = asyncio.Event()  # the trainer's state has changed
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        """Returns after the first try. It raises only what waiting cannot mend, so start order does not matter."""
+        self._tasks.spawn(self._keep_attached())
+        while not self.current and self._failure is None:
+            await self.changed.wait()
+        try:
+            self._raise_if_shut_out()
+        except AveragerError:
+            await self.leave()
+            raise
+
+    @property
+    def current(self) -> Session | None:
+        return self._session if self._session and self._session.is_live else None
+
+    async def session(self, unless: Callable[[], bool] = lambda: False) -> Session | None:
+        """Waits until the trainer is attached. None if it leaves first, or the condition comes to hold."""
+        while not (self.trainer.leaving or unless()):
+            if session := self.current:
+                return session
+            self._raise_if_shut_out()
+            await self.changed.wait()
+        return None
+
+    def pause(self, paused: bool) -> None:
+        self.trainer.paused = paused
+        self._news.set()
+
+    async def leave(self) -> None:
+        self.trainer.leaving = True
+        self._news.set()
+        self.changed.notify()
+        await self._tasks.finish(LINGER_SECONDS if self.current else 0)
+
+    async def _keep_attached(self) -> None:
+        pause = 0.05
+        while not self.trainer.leaving:
+            answer = await self._dialer.greet(self._address, None, DEFAULT_SILENCE_SECONDS / 2)
+            if not isinstance(answer, Trouble):
+                await self._attach()
+                answer, pause = Trouble(Cause.PORT, "the connection was lost"), 0.05
+            if self.trainer.leaving:
+                return
+            self.trouble = f"cannot reach the peer at {self._address}: {answer.reason}"
+            if self._failure is None:
+                logger.warning("Cannot reach the peer at %s, and will keep trying: %s", self._address, answer.reason)
+            self._failure = answer
+            self.changed.notify()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _SLOWEST_REDIAL_SECONDS)
+
+    async def _attach(self) -> None:
+        async with (
+            self._dialer.channel(self._address) as control,
+            self._dialer.channel(self._address) as bulk,
+        ):
+            session = self._session = Session(control, bulk)
+            call: Call[pb.Presence, pb.Attached] = Call(session.control.Attach())
+            self._tasks.spawn(self._listen(call, session))
+            speaker = self._tasks.spawn(self._speak(call, session))
+            try:
+                await session.silence.wait(lambda: session.silence_seconds, HEARTBEATS_PER_SILENCE)
+            finally:
+                session.end()
+                speaker.cancel()
+
+    async def _speak(self, call: Call[pb.Presence, pb.Attached], session: Session) -> None:
+        with suppress(StreamClosed):
+            await call.send(pb.Presence(trainer=self.trainer, ledger=self.ledger))
+            while True:
+                await wait_briefly(self._news, session.silence_seconds / HEARTBEATS_PER_SILENCE)
+                self._news.clear()
+                await call.send(pb.Presence(trainer=self.trainer))
+
+    async def _listen(self, call: Call[pb.Presence, pb.Attached], session: Session) -> None:
+        with suppress(StreamClosed):
+            while (attached := await call.receive()) is not None and not session.silence.is_stopped:
+                session.silence.heard()
+                if attached.silence_seconds != session.silence_seconds:
+                    session.silence_seconds = attached.silence_seconds
+                    self._news.set()
+                self.trainer.name, self.trainer.seniority = attached.trainer.name, attached.trainer.seniority
+                self.join_address = attached.address
+                self.reasons = {waiting.key: waiting.reason for waiting in attached.waiting}
+                session.is_live, self.trouble, self._failure = True, "", None
+                self.changed.notify()
+        session.end()
+
+    def _raise_if_shut_out(self) -> None:
+        if self._failure and (error := _FATAL.get(self._failure.cause)):
+            raise error(f"Cannot attach to the peer at {self._address}: {self._failure.reason}.")

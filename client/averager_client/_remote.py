@@ -1,0 +1,176 @@
+"""The attachment to a peer in another process. It outlives that peer's restarts."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import grpc
+
+from averager.compression.codecs import Encoded, encode
+from averager.compression.vectors import Source
+from averager.errors import PeerError, ProtocolError
+from averager.peer.rounds import Mean
+from averager.rpc.streams import Call, StreamClosed, unary
+from averager.swarm.manifests import paginate
+from averager.v1 import peer_pb2, swarm_pb2
+from averager.v1 import trainer_pb2 as pb
+from averager.v1.tensor_pb2 import TensorSpec
+from averager.vector import LARGEST_CHUNK, chunk_ranges
+from averager_client._presence import Presence, Session
+
+_PROMPT_SECONDS = 1.0  # for questions whose answer a caller that has timed out is waiting for
+
+
+class _Submission:
+    def __init__(self, offer: swarm_pb2.Offer) -> None:
+        self.offer = offer
+        self.call: Call[pb.Submission, pb.Answer] | None = None
+        self.bytes_sent = 0
+        self.uploads = 0  # whole ones
+        self.withdrawn = False
+
+
+class RemoteAttachment:
+    def __init__(self, presence: Presence) -> None:
+        self._presence = presence
+        self._submissions: dict[str, _Submission] = {}
+
+    @property
+    def trainer(self) -> swarm_pb2.Trainer:
+        return self._presence.trainer
+
+    @property
+    def address(self) -> str:
+        return self._presence.join_address
+
+    async def contribute(
+        self, offer: swarm_pb2.Offer, manifest: Sequence[TensorSpec], source: Source
+    ) -> Mean | swarm_pb2.Refusal | None:
+        offer.trainer = self.trainer.id
+        submission = self._submissions[offer.key] = _Submission(offer)
+        try:
+            while session := await self._presence.session(unless=lambda: submission.withdrawn):
+                try:
+                    return await self._submit(session, submission, manifest, source)
+                except StreamClosed as error:
+                    if error.code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
+                        raise PeerError(f"The peer refused this contribution: {error}.") from None
+                    if not submission.withdrawn:
+                        offer.failures += 1
+                        session.end()  # the same serial goes again, so it still counts at most once
+            return None
+        finally:
+            if self._submissions.get(offer.key) is submission:
+                del self._submissions[offer.key]
+
+    async def withdraw(self, key: str, serial: int) -> pb.Withdrawal:
+        submission = self._submissions.get(key)
+        sent = submission.uploads if submission and submission.offer.phase != swarm_pb2.PHASE_P else 0
+        withdrawal = pb.Withdrawal(reason=await self.reason(key), maybe_counted=sent > 0)
+        if submission:
+            submission.withdrawn = True
+        if session := self._presence.current:
+            try:
+                answer = await unary(session.control.Withdraw, self._name(key, serial), _PROMPT_SECONDS)
+            except StreamClosed:
+                session.end()  # which withdraws it just as well
+            else:
+                # The peer cannot speak for what went to it before it restarted.
+                earlier = bool(submission and sent and submission.offer.failures)
+                withdrawal = pb.Withdrawal(reason=answer.reason, maybe_counted=answer.maybe_counted or earlier)
+        if submission and submission.call:
+            submission.call.cancel()
+        self._presence.changed.notify()
+        return withdrawal
+
+    async def settle(self, key: str, serial: int) -> bool:
+        while session := await self._presence.session():
+            try:
+                settlement: pb.Settlement = await unary(session.control.Settle, self._name(key, serial), None)
+                return settlement.counted
+            except StreamClosed:
+                session.end()
+        return False
+
+    async def skip(self, key: str, serial: int) -> None:
+        if session := self._presence.current:
+            with suppress(StreamClosed):
+                await unary(session.control.Skip, self._name(key, serial), _PROMPT_SECONDS)
+
+    async def pause(self, paused: bool) -> None:
+        self._presence.pause(paused)
+
+    async def reason(self, key: str) -> str:
+        return self._presence.trouble or self._presence.reasons.get(key) or "exchanging tensors with the peer"
+
+    async def status(self) -> peer_pb2.Status:
+        if session := self._presence.current:
+            with suppress(StreamClosed):
+                status: peer_pb2.Status = await unary(
+                    session.peer.GetStatus, peer_pb2.StatusRequest(), session.silence_seconds
+                )
+                return status
+        return peer_pb2.Status(troubles=[self._presence.trouble or "the peer does not answer"])
+
+    async def close(self) -> None:
+        for submission in self._submissions.values():
+            submission.withdrawn = True
+        await self._presence.leave()
+
+    async def _submit(
+        self, session: Session, submission: _Submission, manifest: Sequence[TensorSpec], source: Source
+    ) -> Mean | swarm_pb2.Refusal:
+        call = submission.call = Call(session.bulk.Contribute())
+        try:
+            with suppress(StreamClosed):  # reading tells why
+                await _upload(call, submission, manifest, source)
+            first = await _receive(call)
+            if first.HasField("refusal"):
+                return first.refusal
+            chunks = await _download(call, submission.offer.values)
+        finally:
+            call.cancel()
+        self._presence.ledger.record(first.committed)
+        return Mean(first.committed, chunks, submission.bytes_sent)
+
+    def _name(self, key: str, serial: int) -> pb.ContributionId:
+        return pb.ContributionId(trainer=self.trainer.id, key=key, serial=serial)
+
+
+async def _upload(
+    call: Call[pb.Submission, pb.Answer],
+    submission: _Submission,
+    manifest: Sequence[TensorSpec],
+    source: Source,
+) -> None:
+    offer = submission.offer
+    await call.send(pb.Submission(offer=offer))
+    for page in paginate(offer.digest, manifest):
+        await call.send(pb.Submission(manifest=page))
+    for start, stop in chunk_ranges(0, offer.values if offer.weight else 0, LARGEST_CHUNK):
+        message, chunk = pb.Submission(), encode(source.read(start, stop), offer.wire_dtype, start)
+        chunk.fill(message.chunk)
+        await call.send(message)
+        submission.bytes_sent += chunk.size_bytes
+    if submission.withdrawn:
+        call.cancel()  # a whole upload would be an offer, after its withdrawal
+    else:
+        submission.uploads += 1
+        await call.finish_sending()
+
+
+async def _download(call: Call[pb.Submission, pb.Answer], values: int) -> list[Encoded]:
+    chunks: list[Encoded] = []
+    received = 0
+    while received < values:
+        chunk = Encoded.from_message((await _receive(call)).chunk)
+        if chunk.offset != received or chunk.stop > values:
+            raise ProtocolError(f"The peer sent values {chunk.offset} to {chunk.stop} after {received} of {values}.")
+        chunks.append(chunk)
+        received = chunk.stop
+    return chunks
+
+
+async def _receive(call: Call[pb.Submission, pb.Answer]) -> pb.Answer:
+    if (answer := await call.receive()) is None:
+        raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "the peer ended the call")
+    return answer
