@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import Swarm
+
+# Many trainers share this process, and their thread pools would fight over the cores.
+torch.set_num_threads(1)
+
+# The same examples on every run, however slow the machine.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("seeded")
+
+# The developer's own secret and addresses must reach neither a test nor the processes that it starts.
+for variable in [name for name in os.environ if name.startswith("AVERAGER_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture
+def swarm():
+    """Makes trainers with embedded peers, and servers."""
+    swarm = Swarm()
+    yield swarm
+    swarm.close()
+
+
+@pytest.fixture(params=["embedded", "remote"])
+def any_swarm(request):
+    """Runs a test twice: with a peer in each trainer, and with all trainers attached to one server."""
+    swarm = Swarm(remote=request.param == "remote")
+    yield swarm
+    swarm.close()

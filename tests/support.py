@@ -1,0 +1,120 @@
+"""Several trainers in one process, over real gRPC: a new process would pay seconds to import torch."""
+
+import concurrent.futures
+import functools
+import socket
+import threading
+import time
+
+from averager.peer.peer import Peer
+from averager.settings import peer_settings
+from averager_client import Averager, _background
+
+# Only a test that is about to fail waits this long, so it can be generous to a busy machine.
+DEADLINE_SECONDS = 60.0
+SECRET = "a secret that only these tests know"
+
+
+class Swarm:
+    """Makes trainers and standalone peers, and closes them all in the end.
+
+    Each trainer embeds a peer that joins those before it. With `remote`, they all attach to one server instead.
+    """
+
+    def __init__(self, *, remote=False):
+        self.remote = remote
+        self._trainers = []
+        self._servers = []
+
+    def trainer(self, run="default", **options):
+        """Returns once the leader knows of it. Give `join` or `peer` to place it yourself, and not wait."""
+        options = {"name": f"trainer{len(self._trainers)}", "timeout": DEADLINE_SECONDS, **options}
+        is_placed = "join" in options or "peer" in options
+        placement = {} if is_placed else self._placement(options.get("secret"))
+        averager = Averager(run, **placement, **options)
+        self._trainers.append(averager)
+        if not is_placed:
+            wait_until(functools.partial(self._has_settled, averager), f"{averager} has joined")
+        return averager
+
+    def trainers(self, count, run="default", **options):
+        """By default a round needs all of them, so no test depends on who is quickest."""
+        return [self.trainer(run, **{"min_trainers": count, **options}) for _ in range(count)]
+
+    def server(self, **settings):
+        """A standalone peer, as `averager serve` runs it."""
+        self._servers.append(Server(**settings))
+        return self._servers[-1]
+
+    def close(self):
+        together(*(averager.close for averager in self._trainers))
+        together(*(server.close for server in self._servers))
+
+    def _placement(self, secret):
+        if self.remote:
+            return {"peer": (self._servers[0] if self._servers else self.server(secret=secret)).address}
+        return {"join": [member.address for member in (*self._servers, *self._trainers) if member.address]}
+
+    def _has_settled(self, newcomer):
+        present = [averager for averager in self._trainers if not averager._closed]
+        status = newcomer.status()
+        return status["leader"] and sum(len(run["trainers"]) for run in status["runs"].values()) >= len(present)
+
+
+class Server:
+    def __init__(self, **settings):
+        self._peer = on_peer_loop(Peer.start(peer_settings(**{"name": "server", "standalone": True, **settings})))
+        self.address = self._peer.address
+
+    def close(self):
+        if peer := self._peer:
+            self._peer = None
+            on_peer_loop(peer.close())
+
+
+def on_peer_loop(coroutine):
+    """Runs a coroutine on the loop that all of this process's peers share."""
+    return _background.run(coroutine)
+
+
+def start(call, *args, **kwargs):
+    """Runs a call on a thread of its own, and returns its future."""
+    future = concurrent.futures.Future()
+
+    def run():
+        try:
+            future.set_result(call(*args, **kwargs))
+        except BaseException as error:  # pytest's failures are not Exceptions, and belong to the test too
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def together(*calls):
+    """Runs the calls at once, and returns their results in order. The first error is raised as soon as it occurs."""
+    futures = [start(call) for call in calls]
+    for future in concurrent.futures.as_completed(futures):
+        future.result()
+    return [future.result() for future in futures]
+
+
+def average_together(trainers, tensors, weights=None, **options):
+    """One round, in which each trainer brings its own entry of `tensors` and of `weights`."""
+    entries = zip(trainers, tensors, weights or [1.0] * len(trainers), strict=True)
+    return together(*(functools.partial(t.average, own, weight=weight, **options) for t, own, weight in entries))
+
+
+def wait_until(condition, what="the condition holds"):
+    """Polls, and returns the condition's first true value."""
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.005)
+    return value
+
+
+def free_address():
+    """A loopback address on which nothing listens."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
