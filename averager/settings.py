@@ -1,10 +1,12 @@
 """A peer's settings, checked in one place whether they come from Python, flags or the environment."""
 
+import codecs
 import math
 import numbers
 import os
 import socket
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from averager.address import Address, parse_address, parse_destination, parse_join
 from averager.errors import ConfigError
@@ -12,6 +14,7 @@ from averager.errors import ConfigError
 SHORTEST_SECRET = 16
 LONGEST_NAME = 128
 DEFAULT_SILENCE_SECONDS = 5.0
+_LARGEST_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,16 @@ def peer_settings(
     insecure: bool = False,
 ) -> PeerSettings:
     if silence is None:
-        silence = os.environ.get("AVERAGER_SILENCE", "").strip() or DEFAULT_SILENCE_SECONDS
+        silence = variable("AVERAGER_SILENCE") or DEFAULT_SILENCE_SECONDS
     settings = PeerSettings(
         name=parse_name(socket.gethostname() if name is None else name, "name"),
         listen=None if listen is None else parse_address(listen, "listen"),
-        advertise=None if advertise is None else _parse_advertise(advertise),
+        advertise=None if advertise is None else parse_advertise(advertise),
         join=parse_join(() if join is None else join),
         outbound_only=parse_switch(outbound_only, "outbound_only"),
         standalone=standalone,
-        bandwidth_mbps=0.0 if bandwidth is None else parse_number(bandwidth, "bandwidth (Mbit/s)", 0.001, 1e7),
-        silence_seconds=parse_number(silence, "silence (seconds)", 0.2, 3600),
+        bandwidth_mbps=0.0 if bandwidth is None else parse_bandwidth(bandwidth),
+        silence_seconds=parse_silence(silence),
         secret=parse_secret(secret),
     )
     if settings.outbound_only and (settings.listen or settings.advertise):
@@ -73,7 +76,7 @@ def require_protection(address: Address | None, secret: str | None, insecure: bo
 def parse_secret(secret: object) -> str | None:
     """No message here may show the value."""
     if secret is None:
-        secret = os.environ.get("AVERAGER_SECRET", "").strip() or None
+        secret = _secret_from_environment()
     if secret is None:
         return None
     if not isinstance(secret, str):
@@ -85,6 +88,42 @@ def parse_secret(secret: object) -> str | None:
             "Make one with `averager secret`."
         )
     return secret
+
+
+def _secret_from_environment() -> str | None:
+    secret, path = variable("AVERAGER_SECRET"), variable("AVERAGER_SECRET_FILE")
+    if secret and path:
+        raise ConfigError("Both AVERAGER_SECRET and AVERAGER_SECRET_FILE are set. Unset one of them.")
+    return read_secret(Path(path)) if path else secret
+
+
+def read_secret(path: Path) -> str:
+    # The path stays out of the messages, in case the secret itself was given in its place.
+    secret = read_text(path, "the secret file").strip()
+    if (lines := len(secret.splitlines())) != 1:
+        raise ConfigError(f"The secret file must hold one line, found {lines}. Write one with `averager secret`.")
+    return secret
+
+
+def read_text(path: Path, what: str) -> str:
+    """Takes UTF-8, and what Notepad and PowerShell write."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_LARGEST_FILE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL in the path, and an unknown ~user
+        raise ConfigError(f"Cannot read {what}: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > _LARGEST_FILE_BYTES:
+        raise ConfigError(f"Cannot read {what}: it is larger than 1 MiB.")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"Cannot read {what}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def variable(name: str) -> str | None:
+    """An empty one counts as unset: that is what Compose makes of `NAME: ${NAME}`."""
+    return os.environ.get(name, "").strip() or None
 
 
 def parse_name(name: object, what: str, *, may_be_empty: bool = False) -> str:
@@ -120,7 +159,15 @@ def parse_switch(value: object, what: str) -> bool:
     return text in ("true", "1", "yes", "on")
 
 
-def _parse_advertise(text: object) -> Address:
+def parse_bandwidth(value: object) -> float:
+    return parse_number(value, "bandwidth (Mbit/s)", 0.001, 1e7)
+
+
+def parse_silence(value: object) -> float:
+    return parse_number(value, "silence (seconds)", 0.2, 3600)
+
+
+def parse_advertise(text: object) -> Address:
     address = parse_address(text, "advertise", default_port=0)
     if address.is_wildcard:
         parse_destination(text, "advertise")

@@ -1,22 +1,31 @@
 """The `averager` command. Each subcommand imports what it needs, so that `--help` does not wait for torch."""
 
 import secrets
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from averager import __version__
 from averager.errors import AveragerError, ConfigError
+from averager.monitor.text import printable
 
 # Typer's own tracebacks would print local variables, the secret among them.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+SecretFile = Annotated[str | None, _option("FILE", "Read the secret from here, in place of AVERAGER_SECRET.")]
+ConfigFile = Annotated[str | None, _option("FILE", "A TOML file of settings.")]
 
 
 def main() -> None:
     try:
         app(prog_name="averager")
     except AveragerError as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(f"Error: {printable(str(error))}", err=True)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
 
 
@@ -41,13 +50,39 @@ def secret() -> None:
 
 @app.command()
 def serve(
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to serve.")] = "127.0.0.1:7700",
-    join: Annotated[list[str] | None, typer.Option(metavar="ADDR", help="A peer of the swarm to join.")] = None,
-    advertise: Annotated[str | None, typer.Option(metavar="ADDR", help="The address that others dial.")] = None,
+    listen: Annotated[str | None, _option("HOST:PORT", "Where to serve. By default 127.0.0.1:7700.")] = None,
+    join: Annotated[list[str] | None, _option("ADDR", "A peer of the swarm to join. May be repeated.")] = None,
+    advertise: Annotated[str | None, _option("ADDR", "The address that others dial, if not --listen.")] = None,
+    http: Annotated[str | None, _option("HOST:PORT", "Serve the dashboard, /metrics and /healthz here.")] = None,
+    name: Annotated[str | None, _option("TEXT", "Shown to others. By default the host's name.")] = None,
+    bandwidth: Annotated[str | None, _option("MBIT/S", "A hint of this machine's link speed.")] = None,
+    silence: Annotated[str | None, _option("SECONDS", "A peer this long silent is dead. By default 5.")] = None,
+    secret_file: SecretFile = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Go beyond loopback without a secret.")] = False,
+    log_format: Annotated[str | None, _option("text|json", "The format of the log. By default text.")] = None,
+    config: ConfigFile = None,
 ) -> None:
-    """Run a standalone peer until SIGTERM or Ctrl-C."""
-    from averager.cli.serving import run_peer
-    from averager.settings import peer_settings
+    """Run a standalone peer until SIGTERM or Ctrl-C.
 
-    run_peer(peer_settings(listen=listen, join=join, advertise=advertise, insecure=insecure, standalone=True))
+    Each option is also a variable (AVERAGER_LOG_FORMAT) and a key of the config file (log_format).
+    Flags go before variables, and variables before the file.
+    """
+    from averager.cli.config import serve_settings
+
+    settings = serve_settings(
+        config,
+        listen=listen,
+        join=join or None,
+        advertise=advertise,
+        http=http,
+        name=name,
+        bandwidth=bandwidth,
+        silence=silence,
+        secret_file=secret_file,
+        insecure=insecure or None,
+        log_format=log_format,
+    )
+
+    from averager.cli.serving import run_peer
+
+    run_peer(settings)

@@ -3,33 +3,45 @@
 import asyncio
 import logging
 import signal
+import socket
+from contextlib import AsyncExitStack
 from types import FrameType
 
-from averager.address import parse_address
+from averager.address import DEFAULT_PORT, Address, parse_address
+from averager.cli.config import ServeSettings, variable_warnings
+from averager.cli.logs import start_logging
 from averager.loop import new_event_loop
-from averager.settings import PeerSettings
+from averager.monitor import web
+
+logger = logging.getLogger("averager")
 
 
-def run_peer(settings: PeerSettings) -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("averager").setLevel(logging.INFO)
+def run_peer(settings: ServeSettings) -> None:
+    start_logging(settings.log_format)
+    for warning in variable_warnings():
+        logger.warning("%s", warning)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(settings))
 
 
-async def _serve(settings: PeerSettings) -> None:
+async def _serve(settings: ServeSettings) -> None:
     stop = _stop_on_signals()  # before the slow imports, so that an early signal ends it cleanly too
-    import torch
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_bind_http(settings.http)) if settings.http else None
 
-    from averager.peer.peer import Peer
+        import torch
 
-    torch.set_num_threads(1)  # a chunk is too small to share out, and trainers on this machine need the cores
-    peer = await Peer.start(settings)
-    try:
-        print(_banner(settings, str(peer.listening), peer.address), flush=True)
+        from averager.peer.peer import Peer
+
+        torch.set_num_threads(1)  # a chunk is too small to share out, and trainers on this machine need the cores
+        peer = await Peer.start(settings.peer)
+        stack.push_async_callback(peer.close)
+        lines = banner(str(peer.listening), peer.address, secured=settings.peer.secret is not None)
+        if listener:
+            lines.append(f"Dashboard: {_url_of(listener)}")
+            await stack.enter_async_context(web.serving(listener, {"/healthz": lambda: web.Page(b"ok\n")}))
+        _announce(lines, settings.log_format)
         await stop.wait()
-    finally:
-        await peer.close()
 
 
 def _stop_on_signals() -> asyncio.Event:
@@ -37,27 +49,45 @@ def _stop_on_signals() -> asyncio.Event:
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one does not wait
-        loop.call_soon_threadsafe(stop.set)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(stop.set)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)  # Windows has no `add_signal_handler`
     return stop
 
 
-def _banner(settings: PeerSettings, listening: str, address: str) -> str:
+def _bind_http(address: Address) -> socket.socket:
+    listener = web.bind(address)
+    if not address.is_loopback:
+        logger.warning("The dashboard needs no secret: anyone who reaches %s sees the swarm's status.", address)
+    return listener
+
+
+def _url_of(listener: socket.socket) -> str:
+    address = Address(*listener.getsockname()[:2])
+    return f"http://{address._replace(host='localhost') if address.is_wildcard else address}/"
+
+
+def banner(listening: str, address: str, *, secured: bool) -> list[str]:
+    same_secret = ", with the same AVERAGER_SECRET" if secured else ""
     if parse_address(address).is_loopback:
-        heading, flags = "To join, from this machine only (see --listen)", ""
-    elif settings.secret:
-        heading, flags = (
-            "To join from another machine, with the same AVERAGER_SECRET",
-            " --listen 0.0.0.0:7700",
-        )
+        heading, option, flags = "To join, from this machine only (see --listen)", "", "--listen 127.0.0.1:0"
     else:
-        heading, flags = "To join from another machine", " --listen 0.0.0.0:7700 --insecure"
-    insecure = ", insecure=True" if "--insecure" in flags else ""
-    return (
-        f"Listening on {listening}, {'with mutual TLS' if settings.secret else 'without a secret'}.\n"
-        f"{heading}:\n"
-        f'    Averager(join="{address}"{insecure})\n'
-        f"    averager serve --join {address}{flags or ' --listen 127.0.0.1:0'}"
-    )
+        heading, option, flags = "To join from another machine", "", f"--listen 0.0.0.0:{DEFAULT_PORT}"
+        if not secured:
+            option, flags = ", insecure=True", f"{flags} --insecure"
+    target = f'"{address}"' if "[" in address else address  # zsh would read the brackets as a pattern
+    return [
+        f"Listening on {listening}, {'with mutual TLS' if secured else 'without a secret'}.",
+        f"{heading}{same_secret}:",
+        f'    Averager(join="{address}"{option})',
+        f"    averager serve --join {target} {flags}",
+    ]
+
+
+def _announce(lines: list[str], log_format: str) -> None:
+    if log_format == "json":  # log collectors read both streams, and expect JSON on each
+        logger.info("%s", "\n".join(lines))
+    else:
+        print("\n".join(lines), flush=True)
