@@ -1,6 +1,8 @@
 """The `averager` command. Each subcommand imports what it needs, so that `--help` does not wait for torch."""
 
+import io
 import secrets
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -18,10 +20,11 @@ def _option(metavar: str, help: str) -> Any:
 
 
 SecretFile = Annotated[str | None, _option("FILE", "Read the secret from here, in place of AVERAGER_SECRET.")]
-ConfigFile = Annotated[str | None, _option("FILE", "A TOML file of settings.")]
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may lie outside the terminal's encoding
     try:
         app(prog_name="averager")
     except AveragerError as error:
@@ -60,12 +63,12 @@ def serve(
     secret_file: SecretFile = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Go beyond loopback without a secret.")] = False,
     log_format: Annotated[str | None, _option("text|json", "The format of the log. By default text.")] = None,
-    config: ConfigFile = None,
+    config: Annotated[str | None, _option("FILE", "A TOML file of settings.")] = None,
 ) -> None:
     """Run a standalone peer until SIGTERM or Ctrl-C.
 
-    Each option is also a variable (AVERAGER_LOG_FORMAT) and a key of the config file (log_format).
-    Flags go before variables, and variables before the file.
+    Each option is also a variable (AVERAGER_NAME) and a config key (name).
+    Flags win over variables, and variables over the config file.
     """
     from averager.cli.config import serve_settings
 
@@ -86,3 +89,20 @@ def serve(
     from averager.cli.serving import run_peer
 
     run_peer(settings)
+
+
+@app.command()
+def status(
+    address: Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.", show_default=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With --watch, one line a refresh.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
+    secret_file: SecretFile = None,
+) -> None:
+    """Show who is in a swarm, who is slow, and what its rounds wait for."""
+    from averager.address import parse_destination
+    from averager.cli.asking import show_status
+    from averager.cli.config import secret_from, variable_warnings
+
+    for warning in variable_warnings():
+        typer.echo(printable(warning), err=True)
+    show_status(parse_destination(address, "ADDR"), secret_from(secret_file), as_json=as_json, watch=watch)

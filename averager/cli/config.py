@@ -62,18 +62,17 @@ _INJECTED = re.compile(r"AVERAGER_(\w+_)?(SERVICE_(HOST|PORT\w*)=.*|PORT=(tcp|ud
 
 
 def serve_settings(config: str | None, **flags: object) -> ServeSettings:
-    values = {"listen": DEFAULT_LISTEN, **gather(config, flags)}
+    values = {"listen": DEFAULT_LISTEN, **_gather(config, flags)}
     http, log_format = values.pop("http", None), values.pop("log_format", "text")
-    values["secret"] = secret_of(values)
-    values.pop("secret_file", None)
+    secret = secret_from(values.pop("secret_file", None))
     return ServeSettings(
-        peer=settings.peer_settings(standalone=True, **values),  # type: ignore[arg-type]
+        peer=settings.peer_settings(standalone=True, secret=secret, **values),  # type: ignore[arg-type]
         http=None if http is None else _parse_http(http),
         log_format=_parse_log_format(log_format),
     )
 
 
-def gather(config: str | None, flags: Mapping[str, object]) -> Values:
+def _gather(config: str | None, flags: Mapping[str, object]) -> Values:
     """Each value is checked where it stands, so that an error can name its source."""
     config = config or settings.variable("AVERAGER_CONFIG")
     from_file = _read_file(Path(config)) if config else {}
@@ -87,8 +86,8 @@ def gather(config: str | None, flags: Mapping[str, object]) -> Values:
     }
 
 
-def secret_of(values: Values) -> str | None:
-    path = values.get("secret_file")
+def secret_from(path: object) -> str | None:
+    """The secret in a file, or without one the secret of the environment."""
     return settings.parse_secret(None if path is None else settings.read_secret(_parse_secret_file(path)))
 
 
@@ -138,8 +137,10 @@ def _read_file(path: Path) -> Values:
 
 
 def _parse_toml(path: Path) -> Values:
+    text = settings.read_text(path, f"the config file {path}")
     try:
-        return tomllib.loads(settings.read_text(path, f"the config file {path}"))
+        # Text copied from a web page has no-break spaces, which no editor shows.
+        return tomllib.loads(re.sub("\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         advice = r"""Text needs straight quotes, as in name = "lab", and a Windows path single ones: 'C:\lab'"""
         raise ConfigError(f"{path} is not valid TOML: {error}. {advice}.") from None

@@ -12,6 +12,7 @@ from averager.cli.config import ServeSettings, variable_warnings
 from averager.cli.logs import start_logging
 from averager.loop import new_event_loop
 from averager.monitor import web
+from averager.monitor.site import monitoring
 
 logger = logging.getLogger("averager")
 
@@ -27,7 +28,7 @@ def run_peer(settings: ServeSettings) -> None:
 async def _serve(settings: ServeSettings) -> None:
     stop = _stop_on_signals()  # before the slow imports, so that an early signal ends it cleanly too
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_bind_http(settings.http)) if settings.http else None
+        listener = stack.enter_context(bind_http(settings.http)) if settings.http else None
 
         import torch
 
@@ -39,7 +40,7 @@ async def _serve(settings: ServeSettings) -> None:
         lines = banner(str(peer.listening), peer.address, secured=settings.peer.secret is not None)
         if listener:
             lines.append(f"Dashboard: {_url_of(listener)}")
-            await stack.enter_async_context(web.serving(listener, {"/healthz": lambda: web.Page(b"ok\n")}))
+            await stack.enter_async_context(monitoring(listener, peer.desk.status))
         _announce(lines, settings.log_format)
         await stop.wait()
 
@@ -57,7 +58,7 @@ def _stop_on_signals() -> asyncio.Event:
     return stop
 
 
-def _bind_http(address: Address) -> socket.socket:
+def bind_http(address: Address) -> socket.socket:
     listener = web.bind(address)
     if not address.is_loopback:
         logger.warning("The dashboard needs no secret: anyone who reaches %s sees the swarm's status.", address)

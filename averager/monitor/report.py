@@ -1,35 +1,156 @@
-"""A status as plain values."""
+"""A status as plain values.
 
+These fields are public, as docs/monitoring.md lists them. More may come; none may go or change its meaning.
+"""
+
+import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 from averager.swarm.view import can_lead
 from averager.v1 import peer_pb2 as pb
+from averager.v1 import swarm_pb2, tensor_pb2
+
+VERSION = 1
+_LARGEST_AMOUNT = 1e30  # so that sums stay finite too
+_DTYPE_NAMES = {number: name.removeprefix("DTYPE_").lower() for name, number in tensor_pb2.Dtype.items()}
+
+
+@dataclass(frozen=True)
+class PeerReport:
+    id: str
+    name: str
+    address: str | None
+    standalone: bool
+    outbound_only: bool
+    unreachable_reason: str | None
+    declared_mbps: float | None
+    measured_mbps: float | None
+    share: float
+
+
+@dataclass(frozen=True)
+class TrainerReport:
+    name: str
+    peer: str
+    paused: bool
+    waiting: dict[str, str]
+    dtypes: list[str]
+    compression: str | None
+    step: int | None
+    rounds: int
+    samples_per_second: float
+    awaited_seconds: float
+    bytes_sent: int
+    encoded_bytes: int
+    fp32_bytes: int
+    communication_seconds: float
+    compute_seconds: float
+
+
+@dataclass(frozen=True)
+class RunReport:
+    min_trainers: int
+    rounds: int
+    last_round_seconds: float | None
+    trainers: list[TrainerReport]
+
+    @property
+    def samples_per_second(self) -> float:
+        return sum(trainer.samples_per_second for trainer in self.trainers if not trainer.paused)
+
+
+@dataclass(frozen=True)
+class FailureReport:
+    age_seconds: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    version: int
+    asked: str
+    leader: str | None
+    term: int | None
+    peers: list[PeerReport]
+    runs: dict[str, RunReport]
+    failures: list[FailureReport]
+    troubles: list[str]
+
+    @property
+    def trainers(self) -> list[TrainerReport]:
+        return [trainer for run in self.runs.values() for trainer in run.trainers]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
 
 
 def status_report(status: pb.Status) -> dict[str, Any]:
-    runs: dict[str, list[dict[str, Any]]] = {}
-    for line in status.trainers:
-        waiting = {waiting.key: waiting.reason for waiting in line.waiting}
-        trainer = {
-            "name": line.trainer.name,
-            "peer": line.peer,
-            "paused": line.trainer.paused,
-            "waiting": waiting,
-        }
-        runs.setdefault(line.trainer.run, []).append(trainer)
-    return {
-        "leader": status.roster.leadership.leader.id or None,
-        "peers": [
-            {
-                "id": peer.id,
-                "name": peer.name,
-                "address": peer.address or None,
-                "standalone": peer.standalone,
-                "outbound_only": not can_lead(peer),
-                "unreachable_reason": peer.unreachable_reason or None,
-            }
-            for peer in status.roster.peers
-        ],
-        "runs": {name: {"trainers": trainers} for name, trainers in runs.items()},
-        "troubles": list(status.troubles),
-    }
+    return read_status(status).as_dict()
+
+
+def read_status(status: pb.Status) -> Report:
+    leadership = status.roster.leadership
+    links = {link.id: link for link in status.peers}
+    run_names = sorted({line.trainer.run for line in status.trainers})
+    return Report(
+        version=VERSION,
+        asked=status.asked,
+        leader=leadership.leader.id or None,
+        term=leadership.term if leadership.leader.id else None,
+        peers=[_peer(info, links.get(info.id, pb.PeerStatus())) for info in status.roster.peers],
+        runs={name: _run(name, status) for name in run_names},
+        failures=[FailureReport(_amount(failure.age_seconds), failure.reason) for failure in status.failures],
+        troubles=list(status.troubles),
+    )
+
+
+def _peer(info: swarm_pb2.PeerInfo, link: pb.PeerStatus) -> PeerReport:
+    return PeerReport(
+        id=info.id,
+        name=info.name,
+        address=info.address or None,
+        standalone=info.standalone,
+        outbound_only=not can_lead(info),
+        unreachable_reason=info.unreachable_reason or None,
+        declared_mbps=_amount(info.bandwidth_mbps) or None,
+        measured_mbps=_amount(link.measured_mbps) or None,
+        share=_amount(link.share),
+    )
+
+
+def _run(name: str, status: pb.Status) -> RunReport:
+    lines = [line for line in status.trainers if line.trainer.run == name]
+    run = next((run for run in status.runs if run.name == name), pb.RunStatus())
+    return RunReport(
+        min_trainers=run.min_trainers or max(line.trainer.min_trainers for line in lines),
+        rounds=run.rounds,
+        last_round_seconds=_amount(run.last_round_seconds) if run.rounds else None,
+        trainers=[_trainer(line) for line in lines],
+    )
+
+
+def _trainer(line: pb.TrainerStatus) -> TrainerReport:
+    activity = line.trainer.activity
+    return TrainerReport(
+        name=line.trainer.name,
+        peer=line.peer,
+        paused=line.trainer.paused,
+        waiting={waiting.key: waiting.reason for waiting in line.waiting},
+        dtypes=[_DTYPE_NAMES.get(dtype, "unknown") for dtype in activity.source_dtypes],
+        compression=activity.compression or None,
+        step=activity.step if activity.HasField("step") else None,
+        rounds=activity.rounds,
+        samples_per_second=_amount(activity.samples_per_second),
+        awaited_seconds=_amount(line.awaited_seconds),
+        bytes_sent=activity.bytes_sent,
+        encoded_bytes=activity.encoded_bytes,
+        fp32_bytes=activity.fp32_bytes,
+        communication_seconds=_amount(activity.communication_seconds),
+        compute_seconds=_amount(activity.compute_seconds),
+    )
+
+
+def _amount(number: float) -> float:
+    """Other machines report these, and a single NaN would make the whole JSON unreadable."""
+    return number if 0 < number < _LARGEST_AMOUNT else 0.0

@@ -1,0 +1,89 @@
+"""`averager status`. It never imports torch."""
+
+import asyncio
+import json
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from averager.address import Address
+from averager.errors import AuthError, AveragerError, PeerError
+from averager.loop import new_event_loop
+from averager.monitor.overview import overview_of
+from averager.monitor.report import Report, read_status
+from averager.monitor.terminal import render
+from averager.monitor.text import printable
+from averager.rpc.dialer import Dialer
+from averager.rpc.streams import StreamClosed, unary
+from averager.rpc.tls import issue_credentials
+from averager.swarm.contacts import Cause, Trouble
+from averager.v1 import peer_pb2, peer_pb2_grpc
+
+_TIMEOUT_SECONDS = 10.0
+_WATCH_SECONDS = 1.0
+_UNLIMITED_COLUMNS = 10_000
+_STEPS = {Cause.NAME: "name lookup", Cause.PORT: "port", Cause.SECRET: "secret", Cause.VERSION: "protocol version"}
+
+Show = Callable[[Report | AveragerError], None]
+
+
+def show_status(address: Address, secret: str | None, *, as_json: bool, watch: bool) -> None:
+    dialer = Dialer(issue_credentials(secret, secrets.token_hex(8)) if secret else None)
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS)  # unwrapped lines suit grep
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        if watch:
+            with suppress(KeyboardInterrupt), _display(console, as_json) as show:
+                runner.run(_watch(dialer, str(address), show))
+        elif as_json:
+            print(json.dumps(runner.run(fetch_report(dialer, str(address))).as_dict(), indent=2))
+        else:
+            console.print(_picture(runner.run(fetch_report(dialer, str(address)))))
+
+
+async def fetch_report(dialer: Dialer, address: str) -> Report:
+    answer = await dialer.greet(address, None, _TIMEOUT_SECONDS)
+    if isinstance(answer, Trouble):
+        kind = AuthError if answer.cause is Cause.SECRET else PeerError
+        raise kind(f"Cannot reach {address} ({_STEPS[answer.cause]}): {answer.reason}.")
+    try:
+        async with dialer.channel(address) as channel:
+            method = peer_pb2_grpc.PeerServiceStub(channel).GetStatus
+            return read_status(await unary(method, peer_pb2.StatusRequest(), _TIMEOUT_SECONDS))
+    except StreamClosed as error:
+        raise PeerError(f"The peer at {address} answered, but gave no status: {error}.") from None
+
+
+async def _watch(dialer: Dialer, address: str, show: Show) -> None:
+    while True:
+        try:
+            show(await fetch_report(dialer, address))
+        except (AuthError, PeerError) as error:  # a restart is just what people want to watch
+            show(error)
+        await asyncio.sleep(_WATCH_SECONDS)
+
+
+@contextmanager
+def _display(console: Console, as_json: bool) -> Iterator[Show]:
+    if as_json:
+        yield _print_json_line
+    elif console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda outcome: live.update(_picture(outcome), refresh=True)
+    else:
+        yield lambda outcome: console.print(_picture(outcome), "")
+
+
+def _print_json_line(outcome: Report | AveragerError) -> None:
+    if isinstance(outcome, Report):
+        print(json.dumps(outcome.as_dict()), flush=True)
+    else:
+        print(printable(str(outcome)), file=sys.stderr)
+
+
+def _picture(outcome: Report | AveragerError) -> RenderableType:
+    return render(overview_of(outcome)) if isinstance(outcome, Report) else Text(printable(str(outcome)), "red")

@@ -1,0 +1,158 @@
+"""A report in words and tables, which the terminal and the dashboard both show. All its text is printable."""
+
+from dataclasses import dataclass
+
+from averager.monitor.report import PeerReport, Report, RunReport, TrainerReport
+from averager.monitor.text import counted, duration, number, percent, printable, size
+from averager.swarm.view import list_names
+
+_UNKNOWN = "-"
+_NOTABLE_WAIT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    explanation: str = ""
+    numeric: bool = False
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    tag: str = ""
+    bar: float | None = None  # from 0 to 1
+    alarming: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    summary: str
+    columns: tuple[Column, ...]
+    rows: list[list[Cell]]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Overview:
+    headline: str
+    has_leader: bool
+    troubles: list[str]
+    sections: list[Section]
+
+
+_TRAINER_COLUMNS = (
+    Column("Trainer"),
+    Column("Dtype", "Of its tensors"),
+    Column("Codec", "How they travel"),
+    Column("Step", "Its optimizer's swarm step", numeric=True),
+    Column("Samples/s", "Its recent weight a second", numeric=True),
+    Column("Sent", "All that has left its process", numeric=True),
+    Column("Of fp32", "The size of its contributions, against dense float32", numeric=True),
+    Column("In rounds", "The part of its time spent communicating or waiting, not computing", numeric=True),
+    Column("Awaited", "How long others have waited for it", numeric=True),
+)
+_PEER_COLUMNS = (
+    Column("Peer"),
+    Column("Address"),
+    Column("Trainers", "Those that it hosts"),
+    Column("Mbit/s", "Its link's speed as measured in rounds, or else as declared", numeric=True),
+    Column("Share", "The part of the tensors that it reduces", numeric=True),
+)
+_FAILURE_COLUMNS = (Column("Ago", numeric=True), Column("Reason"))
+
+
+def overview_of(report: Report) -> Overview:
+    sections = [*(_run_section(name, run) for name, run in report.runs.items()), _peer_section(report)]
+    if report.failures:
+        sections.append(_failure_section(report))
+    troubles = [printable(trouble) for trouble in report.troubles]
+    return Overview(_headline(report), report.leader is not None, troubles, sections)
+
+
+def _headline(report: Report) -> str:
+    leader = next((peer for peer in report.peers if peer.id == report.leader), None)
+    if leader is None:
+        return "No leader just now: this is only what one peer knows"
+    members = f"{counted(len(report.peers), 'peer')} and {counted(len(report.trainers), 'trainer')}"
+    return f"{members}, led by {printable(leader.name)} in term {report.term}"
+
+
+def _run_section(name: str, run: RunReport) -> Section:
+    facts = [f"{counted(len(run.trainers), 'trainer')} (needs {run.min_trainers})", counted(run.rounds, "round")]
+    if run.last_round_seconds is not None:
+        facts.append(f"the last in {duration(run.last_round_seconds)}")
+    rows = [_trainer_row(trainer, run) for trainer in run.trainers]
+    return Section(f"Run {printable(name)}", ", ".join(facts), _TRAINER_COLUMNS, rows, _waits(run))
+
+
+def _trainer_row(trainer: TrainerReport, run: RunReport) -> list[Cell]:
+    return [
+        Cell(printable(trainer.name), tag="paused" if trainer.paused else ""),
+        Cell(", ".join(trainer.dtypes) or _UNKNOWN),
+        Cell(printable(trainer.compression or _UNKNOWN)),
+        Cell(_UNKNOWN if trainer.step is None else f"{trainer.step:,}"),
+        Cell(number(trainer.samples_per_second)),
+        Cell(size(trainer.bytes_sent)),
+        _fraction(trainer.encoded_bytes, trainer.fp32_bytes),
+        _fraction(trainer.communication_seconds, trainer.communication_seconds + trainer.compute_seconds),
+        _awaited(trainer.awaited_seconds, sum(other.awaited_seconds for other in run.trainers)),
+    ]
+
+
+def _fraction(part: float, whole: float) -> Cell:
+    return Cell(percent(part / whole), bar=min(part / whole, 1.0)) if whole else Cell(_UNKNOWN)
+
+
+def _awaited(seconds: float, run_seconds: float) -> Cell:
+    """Marks the trainer that causes most of a run's waiting."""
+    part = seconds / run_seconds if run_seconds else 0.0
+    return Cell(duration(seconds), bar=part, alarming=part > 2 / 3 and seconds >= _NOTABLE_WAIT_SECONDS)
+
+
+def _waits(run: RunReport) -> list[str]:
+    waiters: dict[tuple[str, str], list[str]] = {}
+    for trainer in run.trainers:
+        for key, reason in trainer.waiting.items():
+            waiters.setdefault((key, reason), []).append(trainer.name)
+    return [
+        f"{list_names(names)}{f' on key {key!r}' if key else ''}: {printable(reason)}"
+        for (key, reason), names in waiters.items()
+    ]
+
+
+def _peer_section(report: Report) -> Section:
+    reachable = sum(not peer.outbound_only for peer in report.peers)
+    notes = [
+        f"{peer.name!r} is outbound-only: {printable(peer.unreachable_reason)}"
+        for peer in report.peers
+        if peer.unreachable_reason
+    ]
+    rows = [_peer_row(peer, report) for peer in report.peers]
+    return Section("Peers", f"{reachable} of {len(report.peers)} reachable", _PEER_COLUMNS, rows, notes)
+
+
+def _peer_row(peer: PeerReport, report: Report) -> list[Cell]:
+    hosted = ", ".join(trainer.name for trainer in report.trainers if trainer.peer == peer.id)
+    return [
+        Cell(printable(peer.name), tag="leader" if peer.id == report.leader else ""),
+        Cell(printable(peer.address or _UNKNOWN), tag="outbound-only" if peer.outbound_only else ""),
+        Cell(printable(hosted or _UNKNOWN)),
+        _link(peer),
+        _fraction(peer.share, 1.0),
+    ]
+
+
+def _link(peer: PeerReport) -> Cell:
+    if peer.measured_mbps:
+        return Cell(number(peer.measured_mbps))
+    return Cell(number(peer.declared_mbps), tag="declared") if peer.declared_mbps else Cell(_UNKNOWN)
+
+
+def _failure_section(report: Report) -> Section:
+    rows = [
+        [Cell(duration(round(failure.age_seconds))), Cell(printable(failure.reason))]
+        for failure in reversed(report.failures)
+    ]
+    return Section("Recent failures", "the latest first", _FAILURE_COLUMNS, rows, [])

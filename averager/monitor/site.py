@@ -1,0 +1,76 @@
+"""What `--http` serves.
+
+The status is sampled at a steady pace and each page is made at most once a sample, so no number of visitors
+adds to the leader's load.
+"""
+
+import asyncio
+import functools
+import json
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from importlib import resources
+
+from averager.monitor import metrics, web
+from averager.monitor.history import History
+from averager.monitor.overview import overview_of
+from averager.monitor.report import Report, read_status
+from averager.monitor.web import Page
+from averager.tasks import Tasks
+from averager.v1 import peer_pb2 as pb
+
+SAMPLE_SECONDS = 2.0
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/dashboard.css": ("dashboard.css", "text/css"),
+    "/dashboard.js": ("dashboard.js", "text/javascript"),
+    "/plot.js": ("plot.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+
+Ask = Callable[[], Awaitable[pb.Status]]
+
+
+class Site:
+    def __init__(self) -> None:
+        self._history = History()
+        self.routes: dict[str, Callable[[], Page]] = {"/healthz": lambda: Page(b"ok\n")}
+        for path, (name, content_type) in _FILES.items():
+            body = (resources.files("averager.monitor") / "static" / name).read_bytes()
+            self.routes[path] = functools.partial(Page, body, f"{content_type}; charset=utf-8")
+
+    def show(self, report: Report, now: float) -> None:
+        self._history.record(report, now)
+        pages: dict[str, Callable[[], Page]] = {
+            "/metrics": lambda: Page(metrics.exposition(report), metrics.CONTENT_TYPE),
+            "/status.json": lambda: _json(report.as_dict()),
+            "/dashboard.json": lambda: _json({"overview": overview_of(report), "plots": self._history.plots()}),
+        }
+        self.routes.update({path: functools.cache(make) for path, make in pages.items()})
+
+
+@asynccontextmanager
+async def monitoring(listener: socket.socket, ask: Ask) -> AsyncIterator[None]:
+    site, tasks = Site(), Tasks()
+
+    async def sample() -> None:
+        site.show(read_status(await ask()), time.monotonic())
+
+    async def keep_sampling() -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            await asyncio.wait([tasks.spawn(sample())])  # a task of its own, so that a failure is only logged
+
+    await sample()
+    tasks.spawn(keep_sampling())
+    try:
+        async with web.serving(listener, site.routes):
+            yield
+    finally:
+        await tasks.finish(0)
+
+
+def _json(value: object) -> Page:
+    return Page(json.dumps(value, default=vars, separators=(",", ":")).encode(), "application/json")

@@ -1,0 +1,33 @@
+"""An overview for the terminal. Everything is a `Text`, because rich would read a plain string as markup."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from averager.monitor.overview import Cell, Overview, Section
+
+
+def render(overview: Overview) -> Group:
+    return Group(
+        Text(overview.headline, "bold" if overview.has_leader else "bold red"),
+        *(Text(trouble, "yellow") for trouble in overview.troubles),
+        *(part for section in overview.sections for part in _section(section)),
+    )
+
+
+def _section(section: Section) -> Iterator[RenderableType]:
+    yield Text()
+    yield Text.assemble((section.title, "bold"), f": {section.summary}")
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for column in section.columns:
+        table.add_column(column.title, justify="right" if column.numeric else "left", overflow="fold")
+    for row in section.rows:
+        table.add_row(*map(_cell, row))
+    yield table
+    yield from (Text(note, "yellow") for note in section.notes)
+
+
+def _cell(cell: Cell) -> Text:
+    return Text.assemble((cell.text, "bold yellow" if cell.alarming else ""), (cell.tag and f" ({cell.tag})", "cyan"))
