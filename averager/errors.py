@@ -55,6 +55,14 @@ class StartAgain(AveragerError):
     """Too few trainers of a P phase are left for its Q phase. The client handles this itself."""
 
 
+class Behind(AveragerError):
+    """An optimizer's history is not its run's head. The optimizer handles this itself, by catching up."""
+
+
+class NoWeight(ConfigError):
+    """Every trainer gave weight 0."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the valid choice nearest to a mistyped word, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)

@@ -12,6 +12,9 @@ def padded(values: int) -> int:
     return -(-values // BLOCK) * BLOCK
 
 
-def chunk_ranges(start: int, stop: int, chunk_values: int) -> Iterator[tuple[int, int]]:
-    for first in range(start, stop, chunk_values):
-        yield first, min(first + chunk_values, stop)
+def chunk_ranges(start: int, stop: int, chunk_values: int, exact_from: int) -> Iterator[tuple[int, int]]:
+    """The values from `exact_from` on travel as float32, and a chunk has one dtype, so none spans that point."""
+    middle = min(max(exact_from, start), stop)
+    for low, high in (start, middle), (middle, stop):
+        for first in range(low, high, chunk_values):
+            yield first, min(first + chunk_values, high)

@@ -72,6 +72,10 @@ class Encoded:
         return len(self.values) + len(self.scales)
 
 
+def encoded_size(values: int, dtype: pb.Dtype.ValueType) -> int:
+    return values * _STORAGE[dtype].itemsize + (4 * values // BLOCK if dtype in _SCALED else 0)
+
+
 def encode(values: torch.Tensor, dtype: pb.Dtype.ValueType, offset: int = 0) -> Encoded:
     """Encodes whole blocks of float32 on their own device, and leaves them unchanged."""
     if dtype not in _SCALED:

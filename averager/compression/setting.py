@@ -23,6 +23,10 @@ class Compression:
     wire_dtype: pb.Dtype.ValueType
     rank: int = 0  # PowerSGD's; 0 sends every value
 
+    def __str__(self) -> str:
+        codec = next(name for name, dtype in _CODECS.items() if dtype == self.wire_dtype)
+        return f"powersgd:{self.rank}+{codec}".removesuffix("+fp32") if self.rank else codec
+
 
 def parse_compression(setting: object) -> Compression:
     text = "".join(str(setting).lower().split()).removeprefix("torch.")

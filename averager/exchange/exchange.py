@@ -11,11 +11,11 @@ from averager.compression.vectors import Source
 from averager.errors import ProtocolError
 from averager.exchange.lanes import Lane, LaneBroken, OwnLane, SendingStopped
 from averager.exchange.meter import FlowMeter
-from averager.exchange.reduction import AttemptOver, Reduction, require_range
+from averager.exchange.reduction import AttemptOver, Reduction, exact_from, require_range, share_ranges
 from averager.swarm.plans import most_precise
 from averager.tasks import Tasks, wait_briefly
 from averager.v1 import swarm_pb2 as pb
-from averager.vector import chunk_ranges
+from averager.v1.tensor_pb2 import DTYPE_FLOAT32
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,7 @@ class Exchange:
         own_weight = sum(contribution.weight for contribution in own)
         self._parts = [(sources[c.trainer], c.weight / own_weight) for c in own]
         self._dtype = most_precise(c.wire_dtype for c in own) if own else plan.result_dtype
+        self._exact_from = exact_from(plan)
         self._routes: list[_Route] = []
         self._uploaded_bytes = 0
         self._over = asyncio.Event()
@@ -62,7 +63,7 @@ class Exchange:
         for share in self.plan.shares if self._contributes else ():
             own = self.reduction if share.peer == self._me else None
             lane = OwnLane(own, self._me) if own else open_lane(share.peer)
-            ranges = list(chunk_ranges(share.start, share.stop, self.plan.chunk_values))
+            ranges = share_ranges(self.plan, share)
             route = _Route(share.peer, lane, ranges, FlowMeter(share.peer, len(ranges)))
             self._routes.append(route)
             tasks.spawn(self._guard(route, self._upload(route)))
@@ -106,7 +107,7 @@ class Exchange:
             values = values * weight
             for source, weight in rest:
                 values.add_(source.read(start, stop).to(values.device), alpha=weight)
-        return encode(values, self._dtype, start)
+        return encode(values, DTYPE_FLOAT32 if start >= self._exact_from else self._dtype, start)
 
     async def _download(self, route: _Route) -> None:
         for expected in route.ranges:

@@ -15,6 +15,7 @@ from averager.errors import ProtocolError
 from averager.exchange.meter import FlowMeter
 from averager.tasks import Signal
 from averager.v1 import swarm_pb2 as pb
+from averager.v1.tensor_pb2 import DTYPE_FLOAT32
 from averager.vector import chunk_ranges
 
 _CHUNKS_AHEAD = 2  # of the slowest sender. Past that a stream is not read, and flow control holds its sender back.
@@ -27,10 +28,11 @@ class AttemptOver(Exception):
 class Reduction:
     def __init__(self, plan: pb.Plan, share: pb.Share, on_failure: Callable[[str, Exception], None]) -> None:
         self.on_failure = on_failure  # for streams to call, with the sender whose chunk could not be used
-        self.ranges = list(chunk_ranges(share.start, share.stop, plan.chunk_values))
+        self.ranges = share_ranges(plan, share)
         self.meters: dict[str, FlowMeter] = {}
         self.bytes_sent = 0
         self._dtype = plan.result_dtype
+        self._exact_from = exact_from(plan)
         self._weights = peer_weights(plan)
         self._inboxes: dict[str, deque[Encoded]] = {peer: deque() for peer, w in self._weights.items() if w}
         self._admitted: set[str] = set()
@@ -75,11 +77,19 @@ class Reduction:
         scratch = torch.empty_like(total)
         for weight, chunk in rest:
             total.add_(decode(chunk, out=scratch), alpha=weight)
-        return encode(total, self._dtype, first.offset)
+        return encode(total, DTYPE_FLOAT32 if first.offset >= self._exact_from else self._dtype, first.offset)
 
     def _raise_if_over(self) -> None:
         if self._over:
             raise AttemptOver
+
+
+def exact_from(plan: pb.Plan) -> int:
+    return (plan.shares[-1].stop if plan.shares else 0) - plan.exact_values
+
+
+def share_ranges(plan: pb.Plan, share: pb.Share) -> list[tuple[int, int]]:
+    return list(chunk_ranges(share.start, share.stop, plan.chunk_values, exact_from(plan)))
 
 
 def peer_weights(plan: pb.Plan) -> dict[str, float]:

@@ -5,12 +5,15 @@ from typing import Protocol
 
 from averager.compression.vectors import Source
 from averager.peer.driver import Driver
+from averager.peer.pipes import Pipe
+from averager.peer.relay import Relay
 from averager.peer.rounds import Mean, Rounds
 from averager.peer.status import StatusDesk
 from averager.swarm.view import can_lead
 from averager.v1 import peer_pb2, trainer_pb2
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
+from averager.v1.training_pb2 import Tally, Training, Wish
 
 LINGER_SECONDS = 5.0
 
@@ -47,14 +50,24 @@ class Attachment(Protocol):
 
     async def status(self) -> peer_pb2.Status: ...
 
+    async def publish(self, training: Training, *, confirm: bool) -> Tally:
+        """Returns the leader's tally: of this very advertisement with `confirm`, else the last, or an empty one."""
+
+    async def take(self, wish: Wish) -> Pipe:
+        """A donor's answer."""
+
+    async def next_wish(self) -> tuple[Wish, Pipe]:
+        """Another trainer's wish, and where the answer goes."""
+
     async def close(self) -> None:
         """Leaves the run cleanly."""
 
 
 class LocalAttachment:
-    def __init__(self, driver: Driver, rounds: Rounds, desk: StatusDesk, trainer: pb.Trainer) -> None:
+    def __init__(self, driver: Driver, rounds: Rounds, relay: Relay, desk: StatusDesk, trainer: pb.Trainer) -> None:
         self._driver = driver
         self._rounds = rounds
+        self._relay = relay
         self._desk = desk
         self._member = driver.node.member
         self.trainer = trainer
@@ -112,6 +125,23 @@ class LocalAttachment:
     async def status(self) -> peer_pb2.Status:
         return await self._desk.status()
 
+    async def publish(self, training: Training, *, confirm: bool) -> Tally:
+        def tally() -> Tally:
+            return (self.is_attached and self._member.tally(self.trainer.id)) or Tally()
+
+        if self.is_attached:
+            with self._driver.acting():
+                self._member.publish(self.trainer.id, training)
+        if confirm:
+            await self._driver.until(lambda: not self.is_attached or tally().serial >= training.serial)
+        return tally()
+
+    async def take(self, wish: Wish) -> Pipe:
+        return self._relay.take(wish)
+
+    async def next_wish(self) -> tuple[Wish, Pipe]:
+        return await self._relay.next_wish(self.trainer.id)
+
     async def close(self) -> None:
         """Lingers until a leader has taken note, so that the others can tell a run's end from a crash."""
         if not self.is_attached:
@@ -130,3 +160,5 @@ class LocalAttachment:
             self._rounds.withdraw_all(self.trainer.id)
             with self._driver.acting():
                 self._member.detach(self.trainer.id)
+        if self.trainer.id not in self._member.trainers:
+            self._relay.forget(self.trainer.id)

@@ -43,7 +43,7 @@ class Driver:
     def __init__(self, node: Node, dialer: Dialer, tasks: Tasks) -> None:
         self.node = node
         self.stepped = Signal()
-        self.on_round_effect: Callable[[Effect], None] = lambda effect: None
+        self.handlers: dict[type[Effect], Callable[[Any], None]] = {}  # for the effects that are not its own
         self._dialer = dialer
         self._tasks = tasks
         self._outboxes: dict[Link, _Outbox] = {}
@@ -117,7 +117,7 @@ class Driver:
             case effects.Note(text, warning):
                 logger.log(logging.WARNING if warning else logging.INFO, "%s", text)
             case _:
-                self.on_round_effect(effect)
+                self.handlers[type(effect)](effect)
 
     async def _greet(self, greet: effects.Greet) -> None:
         answer = await self._dialer.greet(greet.address, greet.greeting, greet.timeout_seconds)

@@ -9,6 +9,7 @@ from averager.address import Address
 from averager.peer.attachment import LINGER_SECONDS, LocalAttachment
 from averager.peer.driver import Driver
 from averager.peer.peer_service import PeerService
+from averager.peer.relay import Relay
 from averager.peer.remote_lanes import Connections
 from averager.peer.rounds import Rounds
 from averager.peer.status import StatusDesk
@@ -37,8 +38,9 @@ class Peer:
         self._tasks = Tasks()
         self._driver = Driver(node, dialer, self._tasks)
         self._rounds = Rounds(self._driver, Connections(node.view, dialer, self._tasks), self._tasks)
+        self._relay = Relay(self._driver, dialer, self._tasks)
         self.desk = StatusDesk(node, dialer)
-        self._trainer_service = TrainerService(self._driver, self.attach, self._tasks)
+        self._trainer_service = TrainerService(self._driver, self._relay, self.attach, self._tasks)
 
     @classmethod
     async def start(cls, settings: PeerSettings) -> Self:
@@ -63,7 +65,7 @@ class Peer:
 
         peer = cls(settings, me, dialer, server)
         if server:
-            await server.start(PeerService(peer._driver, peer._rounds, peer.desk, peer._tasks), peer._trainer_service)
+            await server.start(PeerService(peer._driver, peer._rounds, peer._relay, peer.desk, peer._tasks), peer._trainer_service)
         peer._driver.tick()
         return peer
 
@@ -72,7 +74,7 @@ class Peer:
         return self._server.address if self._server else None
 
     def attach(self, trainer: pb.Trainer) -> LocalAttachment:
-        return LocalAttachment(self._driver, self._rounds, self.desk, trainer)
+        return LocalAttachment(self._driver, self._rounds, self._relay, self.desk, trainer)
 
     async def close(self, *own: LocalAttachment) -> None:
         """Lingers, for a bounded time, until others have what they need. `own` trainers leave cleanly with it."""

@@ -7,6 +7,8 @@ import grpc
 from averager.errors import ProtocolError
 from averager.exchange.reduction import AttemptOver
 from averager.peer.driver import Driver
+from averager.peer.pipes import drain, fill
+from averager.peer.relay import Relay
 from averager.peer.remote_lanes import serve_lane
 from averager.peer.rounds import Rounds
 from averager.peer.status import StatusDesk
@@ -17,12 +19,14 @@ from averager.tasks import Tasks
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import swarm_pb2
 from averager.v1.tensor_pb2 import Chunk
+from averager.v1.training_pb2 import Parcel, Wish
 
 
 class PeerService:
-    def __init__(self, driver: Driver, rounds: Rounds, desk: StatusDesk, tasks: Tasks) -> None:
+    def __init__(self, driver: Driver, rounds: Rounds, relay: Relay, desk: StatusDesk, tasks: Tasks) -> None:
         self._driver = driver
         self._rounds = rounds
+        self._relay = relay
         self._desk = desk
         self._tasks = tasks
 
@@ -57,6 +61,16 @@ class PeerService:
             await context.abort(grpc.StatusCode.ABORTED, "this attempt is over")
         except ProtocolError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def Take(self, wish: Wish, context: Context) -> None:
+        await drain(self._relay.take(wish), Stream(context))
+
+    async def Give(self, _: object, context: Context) -> None:
+        stream: Stream[swarm_pb2.Heartbeat, Parcel] = Stream(context)
+        with suppress(StreamClosed):
+            if (first := await stream.receive()) is not None and (pipe := self._relay.claim(first.ticket)):
+                self._tasks.spawn(fill(pipe, stream))
+                await pipe.until_closed()
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         return await self._desk.status(forwarded=request.forwarded)

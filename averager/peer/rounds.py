@@ -46,7 +46,12 @@ class Rounds:
         self._calls: dict[tuple[str, str], _Call] = {}  # by trainer and key
         self._exchanges: dict[str, Exchange] = {}
         self._ended: deque[str] = deque(maxlen=_ENDED_ATTEMPTS_KEPT)
-        driver.on_round_effect = self._perform
+        driver.handlers |= {
+            effects.StartExchange: lambda effect: self._start_exchange(effect.plan),
+            effects.EndExchange: lambda effect: self._end_exchange(effect.plan, effect.commit),
+            effects.Refuse: lambda effect: self._refuse(effect.refusal),
+            effects.WriteOff: lambda effect: connections.drop(effect.peer),
+        }
 
     async def contribute(
         self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
@@ -113,18 +118,10 @@ class Rounds:
             for trainer, _ in list(self._planned_calls(plan)):
                 node.member.refuse(trainer, plan.key, pb.FAULT_TENSOR, f"The tensors could not be read: {reason}")
 
-    def _perform(self, effect: effects.Effect) -> None:
-        match effect:
-            case effects.StartExchange(plan):
-                self._start_exchange(plan)
-            case effects.EndExchange(plan, commit):
-                self._end_exchange(plan, commit)
-            case effects.Refuse(refusal):
-                call = self._calls.get((refusal.trainer, refusal.key))
-                if call and call.serial == refusal.serial:
-                    self._end_call(refusal.trainer, refusal.key, refusal)
-            case effects.WriteOff(peer):
-                self._connections.drop(peer)
+    def _refuse(self, refusal: pb.Refusal) -> None:
+        call = self._calls.get((refusal.trainer, refusal.key))
+        if call and call.serial == refusal.serial:
+            self._end_call(refusal.trainer, refusal.key, refusal)
 
     def _start_exchange(self, plan: pb.Plan) -> None:
         sources = {trainer: call.source for trainer, call in self._planned_calls(plan)}

@@ -25,5 +25,6 @@ class StatusDesk:
                     method = peer_pb2_grpc.PeerServiceStub(channel).GetStatus
                     status = await unary(method, pb.StatusRequest(forwarded=True), view.silence_seconds / 2)
         status = status or status_of(node)
+        status.asked = view.me.id
         status.troubles[:] = node.troubles()
         return status

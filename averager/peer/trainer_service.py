@@ -12,6 +12,7 @@ from averager.errors import ProtocolError
 from averager.peer.attachment import LocalAttachment
 from averager.peer.driver import Driver
 from averager.peer.peer_service import require_identity
+from averager.peer.relay import Relay
 from averager.peer.rounds import Mean
 from averager.rpc.server import Context, caller_identity
 from averager.rpc.streams import Stream, StreamClosed
@@ -20,11 +21,13 @@ from averager.tasks import Silence, Tasks
 from averager.v1 import swarm_pb2
 from averager.v1 import trainer_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
+from averager.v1.training_pb2 import Tally, Wish
 
 
 class TrainerService:
-    def __init__(self, driver: Driver, attach: Callable[[swarm_pb2.Trainer], LocalAttachment], tasks: Tasks) -> None:
+    def __init__(self, driver: Driver, relay: Relay, attach: Callable[[swarm_pb2.Trainer], LocalAttachment], tasks: Tasks) -> None:
         self._driver = driver
+        self._relay = relay
         self._attach = attach
         self._tasks = tasks
         self._attached: dict[str, LocalAttachment] = {}
@@ -80,6 +83,16 @@ class TrainerService:
         await attachment.skip(request.key, request.serial)
         return swarm_pb2.Heartbeat()
 
+    async def Publish(self, request: pb.Publication, context: Context) -> Tally:
+        attachment = await self._find(context, caller_identity(context), request.trainer)
+        return await attachment.publish(request.training, confirm=request.confirm)
+
+    async def NextWish(self, request: pb.ContributionId, context: Context) -> Wish:
+        attachment = await self._find(context, caller_identity(context), request.trainer)
+        wish, pipe = await attachment.next_wish()
+        self._relay.expect(wish.ticket, pipe)
+        return wish
+
     async def _host(self, stream: Stream[pb.Attached, pb.Presence], first: pb.Presence) -> None:
         trainer, view = first.trainer, self._driver.node.view
         if earlier := self._attached.get(trainer.id):
@@ -106,6 +119,7 @@ class TrainerService:
                 if (presence := await stream.receive()) is None:
                     break
                 silence.heard()
+                attachment.trainer.activity.CopyFrom(presence.trainer.activity)
                 await attachment.pause(presence.trainer.paused)
                 if presence.trainer.leaving:
                     await attachment.close()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from averager.swarm.crawl import find_crawler
 from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Roster
+from averager.swarm.statistics import Statistics
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 
@@ -31,7 +32,8 @@ class Attempt:
 
 
 class Attempts:
-    def __init__(self, view: View, roster: Roster, penalties: Penalties) -> None:
+    def __init__(self, view: View, roster: Roster, penalties: Penalties, statistics: Statistics) -> None:
+        self._statistics = statistics
         self._view = view
         self._roster = roster
         self._penalties = penalties
@@ -44,6 +46,7 @@ class Attempts:
         plan.attempt = f"{view.term}.{count}.{view.me.id}"
         attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False)
         attempt.holders.update(attempt.participants)
+        self._statistics.planned(plan)
         order = pb.Order(plan=plan)
         for peer in attempt.participants:
             self._roster.followers[peer].send(order)
@@ -132,10 +135,15 @@ class Attempts:
         return {peer: found for peer in holders if (found := followers[peer].progress(attempt_id)) is not None}
 
     def _end(self, attempt: Attempt, verdict: pb.Verdict) -> None:
-        del self.open[attempt.plan.attempt]
+        plan = attempt.plan
+        del self.open[plan.attempt]
         if verdict.commit:
-            self._view.ledger.record(attempt.plan)
-        verdict.attempt = attempt.plan.attempt
+            self._view.ledger.record(plan)
+            self._statistics.committed(plan)
+        else:  # the trainers' own peers warn
+            text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
+            self._view.note_failure(text, warning=False)
+        verdict.attempt = plan.attempt
         order = pb.Order(verdict=verdict)
         for peer in attempt.participants:
             if peer in attempt.holders:

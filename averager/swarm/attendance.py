@@ -24,6 +24,9 @@ class Attendance:
         record = self._records.get(trainer)
         return record is None or (not record.away and round_number > record.excused_through)
 
+    def is_away(self, trainer: str) -> bool:
+        return trainer in self._records and self._records[trainer].away
+
     def missed(self, trainer: str) -> None:
         record = self._records.setdefault(trainer, _Record())
         record.misses += 1

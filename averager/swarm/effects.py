@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from averager.v1 import swarm_pb2 as pb
+from averager.v1.training_pb2 import Wish
 
 # One control stream. Whoever runs the node numbers those that it accepts from 1 up; those dialled are negative.
 Link = int
@@ -68,6 +69,13 @@ class WriteOff:
 
 
 @dataclass(frozen=True, slots=True)
+class PassWish:
+    """Ask a trainer of this peer for what another lacks, and send that to the leader."""
+
+    wish: Wish
+
+
+@dataclass(frozen=True, slots=True)
 class Note:
     """Something for the log."""
 
@@ -75,4 +83,4 @@ class Note:
     warning: bool = False
 
 
-Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | WriteOff | Note
+Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | WriteOff | PassWish | Note

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from averager.swarm.attempts import Attempts
 from averager.swarm.contacts import Contacts
 from averager.swarm.effects import HangUp, Link, Send
+from averager.swarm.heads import tally_run
 from averager.swarm.member import Member
 from averager.swarm.mismatch import Manifests
 from averager.swarm.penalties import Penalties
@@ -16,6 +17,7 @@ from averager.swarm.rivals import Rivals
 from averager.swarm.roster import Follower, Roster
 from averager.swarm.rounds import Review, Sequence, Tools
 from averager.swarm.runs import Entry, Register, Run
+from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, describe
 from averager.v1 import swarm_pb2 as pb
 
@@ -30,11 +32,12 @@ class Leader:
         self.roster = Roster(view, contacts, gone)
         self.rivals = Rivals(view, contacts)
         self.runs: dict[str, Run] = {}
-        self._register = Register(self.roster)
+        self._register = Register(self.roster, tally_run)
         self._peer_on: dict[Link, str] = {}
+        self.statistics = Statistics(view)
         penalties = Penalties(view)
-        self._attempts = Attempts(view, self.roster, penalties)
-        self._tools = Tools(view, self._attempts, penalties, Drafter(view, self.roster, penalties), Manifests(view))
+        self._attempts = Attempts(view, self.roster, penalties, self.statistics)
+        self._tools = Tools(view, self._attempts, penalties, Drafter(view, self.roster, penalties), Manifests(view), self.statistics)
         self._active: dict[tuple[str, str], Sequence] = {}  # by run and key
         self._idle: dict[tuple[str, str], Sequence] = {}
         self._admit(member.hello(), None, self._order_self)
@@ -61,6 +64,7 @@ class Leader:
         self.roster.announce()
         if not self.roster.expected:
             self.runs = self._register.runs()
+            self.statistics.keep_only({name: {entry.id for entry in run.entries} for name, run in self.runs.items()})
             self._review_sequences()
 
     def resign(self, last_order: pb.Order | None) -> None:

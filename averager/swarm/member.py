@@ -8,11 +8,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from averager.swarm.effects import EndExchange, Refuse, StartExchange
+from averager.swarm.effects import EndExchange, PassWish, Refuse, StartExchange
+from averager.swarm.heads import advance
 from averager.swarm.manifests import paginate
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
+from averager.v1.training_pb2 import Tally, Training
 
 Slot = tuple[str, str]  # a trainer's id, and a key
 
@@ -39,6 +41,7 @@ class Member:
         self._held: dict[str, _Held] = {}
         self._deserted_at: dict[str, float] = {}
         self._leaving = False
+        self._tallies: dict[str, Tally] = {}
         self.changed = False  # since the last report
 
     # What trainers ask for.
@@ -62,6 +65,11 @@ class Member:
             self.depart(trainer)
             del self.trainers[trainer]
             self._deserted_at.pop(trainer, None)
+            self._tallies.pop(trainer, None)
+
+    def publish(self, trainer: str, training: Training) -> None:
+        self.trainers[trainer].training.CopyFrom(training)
+        self.changed = True
 
     def offer(self, offer: pb.Offer, manifest: Sequence[TensorSpec] = ()) -> None:
         earlier = self._pending.get((offer.trainer, offer.key))
@@ -69,6 +77,8 @@ class Member:
             offer.failures = earlier.offer.failures
         self.withdraw(offer.trainer, offer.key)
         self._pending[offer.trainer, offer.key] = _Pending(offer, manifest)
+        if offer.HasField("step"):
+            self.trainers[offer.trainer].training.history.CopyFrom(offer.step.history)
         self.changed = True
 
     def withdraw(self, trainer: str, key: str) -> None:
@@ -119,6 +129,11 @@ class Member:
 
     def is_unsettled(self, trainer: str, key: str) -> bool:
         return bool(self._holding((trainer, key)))
+
+    def tally(self, trainer: str) -> Tally | None:
+        """The leader's last tally, unless the trainer's history has moved on since."""
+        tally = self._tallies.get(trainer)
+        return tally if tally and tally.history_id == self.trainers[trainer].training.history.id else None
 
     def serial_offered(self, trainer: str, key: str) -> int | None:
         pending = self._pending.get((trainer, key))
@@ -184,6 +199,8 @@ class Member:
                 pending.reason = order.waiting.reason
             case "describe":
                 return self._describe(order.describe)
+            case "wish":
+                self._view.effects.append(PassWish(order.wish))
         return []
 
     def _on_standing(self, standing: pb.Standing) -> None:
@@ -193,16 +210,14 @@ class Member:
         if standing.released:
             self.detach(trainer.id)
             return
-        trainer.name, trainer.seniority, trainer.deserted_by = (
-            standing.name,
-            standing.seniority,
-            standing.deserted_by,
-        )
+        self._tallies[trainer.id] = standing.tally
+        told = standing.name, standing.seniority, standing.deserted_by
+        self.changed |= told != (trainer.name, trainer.seniority, trainer.deserted_by)
+        trainer.name, trainer.seniority, trainer.deserted_by = told
         if standing.deserted_by:
             self._deserted_at.setdefault(trainer.id, self._view.now)
         else:
             self._deserted_at.pop(trainer.id, None)
-        self.changed = True
 
     def _on_plan(self, plan: pb.Plan) -> None:
         own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == self._view.me.id}
@@ -236,6 +251,9 @@ class Member:
                 offer.phase, offer.basis, offer.state = pb.PHASE_Q, verdict.attempt, pb.OFFER_STATE_PREPARING
             else:
                 del self._pending[offer.trainer, offer.key]
+                if offer.HasField("step"):
+                    # In the report that drops the offer, so that no leader ever takes the old head for current.
+                    advance(self.trainers[offer.trainer].training, held.plan)
 
     def _on_refusal(self, refusal: pb.Refusal) -> None:
         pending = self._pending.get((refusal.trainer, refusal.key))

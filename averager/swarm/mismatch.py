@@ -12,10 +12,10 @@ _MANIFESTS_KEPT = 8
 def group_by_shapes(view: View, ready: list[Entry], key: str) -> list[list[Entry]]:
     """Groups of offers that fit together. The first holds: it has the most trainers that have already been in
     a round, or else the most trainers, or else the longest-standing one."""
-    groups: dict[tuple[bytes, int, int], list[Entry]] = {}
+    groups: dict[tuple[bytes, int, str, int, int], list[Entry]] = {}
     for entry in ready:
         offer = entry.offers[key]
-        groups.setdefault((offer.digest, offer.rank, offer.values), []).append(entry)
+        groups.setdefault((offer.digest, offer.rank, offer.terms, offer.values, offer.exact_values), []).append(entry)
 
     def standing(group: list[Entry]) -> tuple[int, int]:
         return sum(view.ledger.last_round(entry.id, key) > 0 for entry in group), len(group)
@@ -52,6 +52,8 @@ class Manifests:
                 f"{lead}: it uses {_codec(found)} here, and {_codec(expected)} there. "
                 "Give every trainer the same PowerSGD rank, or none of them PowerSGD."
             )
+        if expected.terms != found.terms:
+            return f"{lead}: it has {found.terms!r} here, and {expected.terms!r} there. Make them equal."
         theirs, ours = self._fetch(reference, expected.digest), self._fetch(odd, found.digest)
         if theirs is None or ours is None:
             return None

@@ -99,7 +99,7 @@ class Node:
         if isinstance(self.role, Leader):
             self.role.on_closed(link)
         elif role := self._following_on(link):
-            self.view.note(f"The connection to the leader, {describe(role.leader)}, closed")
+            self.view.note_failure(f"The connection to the leader, {describe(role.leader)}, closed")
             self._seek()
 
     def leave(self) -> None:
@@ -143,10 +143,7 @@ class Node:
             self._take_role(role.step())
         elif isinstance(role, Follower):
             if not role.step():
-                view.note(
-                    f"The leader, {describe(role.leader)}, was silent for {view.silence_seconds:g} s",
-                    warning=True,
-                )
+                view.note_failure(f"The leader, {describe(role.leader)}, was silent for {view.silence_seconds:g} s")
                 self._seek(gone=role.leader.id)
         elif (superior := role.rivals.find_superior()) is not None:
             view.note(f"Yielding to {describe(superior.leader)}")

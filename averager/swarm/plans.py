@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from averager.address import parse_address
+from averager.swarm.heads import combine_steps
 from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Follower, Roster
 from averager.swarm.runs import Entry
@@ -57,6 +58,7 @@ class Drafter:
             )
             for entry, offer in zip(entries, offers, strict=True)
         ]
+        steps = [offer.step for offer in offers if offer.HasField("step") and self.weight(offer)]
         return pb.Plan(
             run=entries[0].trainer.run,
             key=key,
@@ -68,6 +70,8 @@ class Drafter:
             chunk_values=chunk_values(shares),
             result_dtype=most_chosen(offer.wire_dtype for offer in offers),
             failures=max(offer.failures for offer in offers),
+            exact_values=offers[0].exact_values,
+            step=combine_steps(steps) if steps and offers[0].phase != pb.PHASE_P else None,
         )
 
     def _candidates(self, contributors: dict[str, Follower]) -> list[Candidate]:

@@ -51,7 +51,10 @@ class Roster:
         if follower and follower.link is not None:
             self._view.effects.append(HangUp(follower.link))
         info = follower.info if follower else self.expected.pop(peer)
-        self._view.note(f"{'Left' if clean else 'Lost'}: {describe(info)}, which {why}", warning=not clean)
+        if clean:
+            self._view.note(f"Left: {describe(info)}, which {why}")
+        else:
+            self._view.note_failure(f"Lost: {describe(info)}, which {why}")
         recent = self._view.now - 2 * self._view.silence_seconds
         self.written_off_at = {gone: at for gone, at in self.written_off_at.items() if at > recent}
         self.written_off_at[peer] = self._view.now

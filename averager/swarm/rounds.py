@@ -9,6 +9,7 @@ from averager.swarm.mismatch import Manifests, group_by_shapes
 from averager.swarm.penalties import Penalties
 from averager.swarm.plans import Drafter
 from averager.swarm.runs import Entry, Run
+from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, list_names
 from averager.v1 import swarm_pb2 as pb
 
@@ -25,10 +26,12 @@ class Sequence:
     mismatch_at: float | None = None
     explain_at: float | None = None
     explained: dict[tuple[str, int], str] = field(default_factory=dict)  # by trainer and serial
+    awaited: list[str] = field(default_factory=list)  # the trainers that the last review left it waiting for
+    reviewed_at: float = 0.0
 
     def restart_clocks(self) -> None:
         self.quorum_at = self.mismatch_at = self.explain_at = None
-        self.explained = {}
+        self.explained, self.awaited = {}, []
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class Tools:
     penalties: Penalties
     drafter: Drafter
     manifests: Manifests
+    statistics: Statistics
 
 
 class Review:
@@ -53,9 +57,12 @@ class Review:
         self._benched = self._find_benched()
 
     def decide(self, attempt: Attempt | None) -> None:
+        sequence, now = self._sequence, self._view.now
+        self._tools.statistics.awaited(self._run.name, sequence.awaited, now - sequence.reviewed_at)
+        sequence.awaited, sequence.reviewed_at = [], now
         reason = self._plan() if attempt is None else self._watch(attempt)
         if reason is None:
-            self._sequence.restart_clocks()
+            sequence.restart_clocks()
         else:
             self._explain(reason)
 
@@ -76,6 +83,8 @@ class Review:
     def _plan(self) -> str | None:
         if busy := self._in_state(pb.OFFER_STATE_PLANNED, pb.OFFER_STATE_PREPARING):
             return f"waiting for {_names(busy)} to finish the last phase"
+        steps = [entry for entry in self._in_state(pb.OFFER_STATE_READY) if entry.offers[self._key].HasField("step")]
+        self._refuse([entry for entry in steps if not entry.at_head], pb.FAULT_BEHIND, "the run has moved on")
         offering = self._in_state(pb.OFFER_STATE_READY)
         ready = [entry for entry in offering if entry.id not in self._benched]
         if second := [entry for entry in offering if entry.offers[self._key].phase == pb.PHASE_Q]:
@@ -87,6 +96,7 @@ class Review:
         self._sequence.mismatch_at = None
         if len(ready) < self._min_trainers:
             self._sequence.quorum_at = None
+            self._sequence.awaited = [entry.id for entry in self._run.entries if self._key not in entry.offers]
             return self._too_few(ready)
         if not any(self._tools.drafter.weight(entry.offers[self._key]) for entry in ready):
             return self._no_weight(ready)
@@ -99,18 +109,21 @@ class Review:
         # A retry has done its waiting.
         missing = [] if any(entry.offers[self._key].failures for entry in ready) else self._missing()
         if missing and not self._view.reached(sequence.quorum_at + patience):
+            sequence.awaited = [entry.id for entry in missing]
             return f"waiting up to {patience:g} s for {_names(missing)} to call average"
         if (reason := self._start(ready)) is not None:
             return reason
 
         sequence.attendance.keep_only({entry.id for entry in self._run.entries})
         for entry in ready:
-            sequence.attendance.attended(entry.id, self._round)
+            offer = entry.offers[self._key]
+            if offer.weight or not offer.HasField("step"):  # a late optimizer comes back with weight 0
+                sequence.attendance.attended(entry.id, self._round)
         for entry in missing:
             sequence.attendance.missed(entry.id)
         if missing:
             late = f"{_names(missing)}, not ready after {patience:g} s"
-            self._view.note(f"Round {self._round} of run {self._run.name!r} goes without {late}", warning=True)
+            self._view.note_failure(f"Round {self._round} of run {self._run.name!r} goes without {late}")
         self._refuse(self._in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
         return None
 
@@ -179,17 +192,20 @@ class Review:
             return f"{entry.name!r} had no usable tensors for this round"
         if entry.offers:
             return f"{entry.name!r} is waiting on key {list_names(entry.offers)}, not {self._key!r}"
+        if entry.trainer.HasField("training"):
+            return f"{entry.name!r} {'has not called step' if entry.at_head else 'is catching up'}"
         return f"{entry.name!r} has not called average"
 
     def _missing(self) -> list[Entry]:
-        return [
-            entry
-            for entry in self._run.entries
-            if self._key not in entry.offers
-            and not entry.trainer.paused
-            and entry.id not in self._benched
-            and self._sequence.attendance.expects(entry.id, self._round)
-        ]
+        attendance, key, entries = self._sequence.attendance, self._key, self._run.entries
+        able = [e for e in entries if key not in e.offers and not e.trainer.paused and e.id not in self._benched]
+        if self._round > 1 and any(key in e.offers and e.offers[key].HasField("step") for e in entries):
+            # A run under way does not pause for a download. An optimizer is back once it has caught up.
+            able = [entry for entry in able if entry.at_head or entry.trainer.training.returning]
+            for entry in able:
+                if attendance.is_away(entry.id):
+                    attendance.attended(entry.id, self._round - 1)
+        return [entry for entry in able if attendance.expects(entry.id, self._round)]
 
     def _find_benched(self) -> dict[str, str]:
         """Why trainers sit out, by id. Nobody does if the run cannot do without them."""

@@ -1,6 +1,7 @@
 """The leader's register of trainers: unique names, seniority, and runs that clean departures have ended."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from averager.swarm.roster import Follower, Roster
@@ -16,6 +17,7 @@ class Entry:
     standing: pb.Standing
     host: Follower
     offers: dict[str, pb.Offer] = field(default_factory=dict)  # by key
+    at_head: bool = False
 
     @property
     def id(self) -> str:
@@ -41,7 +43,9 @@ class Run:
 
 
 class Register:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, annotate: Callable[[Run], None]) -> None:
+        """`annotate` may add to a run's standings before they are sent."""
+        self._annotate = annotate
         self._roster = roster
         self._standings: dict[str, pb.Standing] = {}
 
@@ -62,6 +66,8 @@ class Register:
             if staying:
                 runs[name] = run
         self._standings = {entry.id: entry.standing for entry in everyone.values()}
+        for run in runs.values():
+            self._annotate(run)
         for entry in everyone.values():
             _tell(entry)
         return runs

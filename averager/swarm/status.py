@@ -9,14 +9,30 @@ from averager.v1 import swarm_pb2
 def status_of(node: Node) -> pb.Status:
     view = node.view
     status = pb.Status(roster=swarm_pb2.Roster(leadership=view.leadership, peers=view.roster.values()))
+    status.failures.extend(pb.Failure(age_seconds=view.now - at, reason=reason) for at, reason in view.failures)
     if isinstance(node.role, Leader):
-        for entry in (entry for run in node.role.runs.values() for entry in run.entries):
-            line = status.trainers.add(trainer=entry.trainer, peer=entry.host.info.id)
-            line.trainer.name, line.trainer.seniority = entry.name, entry.standing.seniority
-            line.waiting.extend(node.role.waiting(entry))
-    else:
-        for trainer in node.member.trainers.values():
-            line = status.trainers.add(trainer=trainer, peer=view.me.id)
-            for key, reason in node.reasons(trainer.id).items():
-                line.waiting.add(trainer=trainer.id, key=key, reason=reason)
+        _add_leaders_view(status, node.role)
+        return status
+    for trainer in node.member.trainers.values():
+        line = status.trainers.add(trainer=trainer, peer=view.me.id)
+        for key, reason in node.reasons(trainer.id).items():
+            line.waiting.add(trainer=trainer.id, key=key, reason=reason)
     return status
+
+
+def _add_leaders_view(status: pb.Status, leader: Leader) -> None:
+    statistics = leader.statistics
+    for peer in leader.roster.followers:
+        status.peers.add(id=peer, share=statistics.shares.get(peer, 0.0))
+    for run in leader.runs.values():
+        counts = statistics.runs[run.name]
+        status.runs.add(
+            name=run.name,
+            min_trainers=run.min_trainers,
+            rounds=counts.rounds,
+            last_round_seconds=counts.last_round_seconds,
+        )
+        for entry in run.entries:
+            line = status.trainers.add(trainer=entry.trainer, peer=entry.host.info.id, waiting=leader.waiting(entry))
+            line.trainer.name, line.trainer.seniority = entry.name, entry.standing.seniority
+            line.awaited_seconds = counts.awaited_seconds.get(entry.id, 0.0)

@@ -1,6 +1,7 @@
 """What a peer knows whatever its role, and its sense of time."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ PROTOCOL_VERSION = 1
 OLDEST_PROTOCOL_VERSION = 1
 HEARTBEATS_PER_SILENCE = 5
 _LOST_PEERS_KEPT = 32
+_FAILURES_KEPT = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class View:
         self.lost: dict[str, LostPeer] = {}
         self.dialled_at: dict[str, str] = {}  # join addresses that worked, by the id that answered
         self.ledger = Ledger()
+        self.failures: deque[tuple[float, str]] = deque(maxlen=_FAILURES_KEPT)  # for status
         self.effects: list[Effect] = []
 
     @property
@@ -47,6 +50,10 @@ class View:
 
     def note(self, text: str, *, warning: bool = False) -> None:
         self.effects.append(Note(text, warning))
+
+    def note_failure(self, text: str, *, warning: bool = True) -> None:
+        self.failures.append((self.now, text))
+        self.note(text, warning=warning)
 
     def address_of(self, peer: pb.PeerInfo) -> str:
         """Behind port forwarding, the address that the user typed works where the advertised one may not."""

@@ -5,6 +5,7 @@ import grpc
 from averager.v1 import peer_pb2 as averager_dot_v1_dot_peer__pb2
 from averager.v1 import swarm_pb2 as averager_dot_v1_dot_swarm__pb2
 from averager.v1 import tensor_pb2 as averager_dot_v1_dot_tensor__pb2
+from averager.v1 import training_pb2 as averager_dot_v1_dot_training__pb2
 
 
 class PeerServiceStub(object):
@@ -30,6 +31,16 @@ class PeerServiceStub(object):
                 '/averager.v1.PeerService/Reduce',
                 request_serializer=averager_dot_v1_dot_peer__pb2.Upload.SerializeToString,
                 response_deserializer=averager_dot_v1_dot_tensor__pb2.Chunk.FromString,
+                )
+        self.Take = channel.unary_stream(
+                '/averager.v1.PeerService/Take',
+                request_serializer=averager_dot_v1_dot_training__pb2.Wish.SerializeToString,
+                response_deserializer=averager_dot_v1_dot_training__pb2.Parcel.FromString,
+                )
+        self.Give = channel.stream_stream(
+                '/averager.v1.PeerService/Give',
+                request_serializer=averager_dot_v1_dot_training__pb2.Parcel.SerializeToString,
+                response_deserializer=averager_dot_v1_dot_swarm__pb2.Heartbeat.FromString,
                 )
         self.GetStatus = channel.unary_unary(
                 '/averager.v1.PeerService/GetStatus',
@@ -63,6 +74,21 @@ class PeerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Take(self, request, context):
+        """Streams what a trainer lacks from a donor: directly, or through the leader if the donor's peer cannot be
+        dialled. The stream simply ends if the donor fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Give(self, request_iterator, context):
+        """Delivers the parcels for a wish that the callee passed on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """The swarm as its leader sees it.
         """
@@ -87,6 +113,16 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Reduce,
                     request_deserializer=averager_dot_v1_dot_peer__pb2.Upload.FromString,
                     response_serializer=averager_dot_v1_dot_tensor__pb2.Chunk.SerializeToString,
+            ),
+            'Take': grpc.unary_stream_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=averager_dot_v1_dot_training__pb2.Wish.FromString,
+                    response_serializer=averager_dot_v1_dot_training__pb2.Parcel.SerializeToString,
+            ),
+            'Give': grpc.stream_stream_rpc_method_handler(
+                    servicer.Give,
+                    request_deserializer=averager_dot_v1_dot_training__pb2.Parcel.FromString,
+                    response_serializer=averager_dot_v1_dot_swarm__pb2.Heartbeat.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -151,6 +187,40 @@ class PeerService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/averager.v1.PeerService/Reduce',
             averager_dot_v1_dot_peer__pb2.Upload.SerializeToString,
             averager_dot_v1_dot_tensor__pb2.Chunk.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/averager.v1.PeerService/Take',
+            averager_dot_v1_dot_training__pb2.Wish.SerializeToString,
+            averager_dot_v1_dot_training__pb2.Parcel.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Give(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/averager.v1.PeerService/Give',
+            averager_dot_v1_dot_training__pb2.Parcel.SerializeToString,
+            averager_dot_v1_dot_swarm__pb2.Heartbeat.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

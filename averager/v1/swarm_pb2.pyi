@@ -3,6 +3,7 @@
 isort:skip_file
 What peers tell each other to find a leader and to agree on rounds."""
 import averager.v1.tensor_pb2
+import averager.v1.training_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
@@ -141,6 +142,8 @@ class _FaultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """The secret does not match the swarm's."""
     FAULT_TENSOR: _Fault.ValueType  # 7
     """Its tensors could not be read."""
+    FAULT_BEHIND: _Fault.ValueType  # 8
+    """Its history is not the head: catch up first."""
 
 class Fault(_Fault, metaclass=_FaultEnumTypeWrapper):
     """Why an offer gets no round."""
@@ -161,6 +164,8 @@ FAULT_AUTH: Fault.ValueType  # 6
 """The secret does not match the swarm's."""
 FAULT_TENSOR: Fault.ValueType  # 7
 """Its tensors could not be read."""
+FAULT_BEHIND: Fault.ValueType  # 8
+"""Its history is not the head: catch up first."""
 global___Fault = Fault
 
 @typing_extensions.final
@@ -347,6 +352,7 @@ class Trainer(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     DESERTED_BY_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
+    TRAINING_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random, and new at each start."""
     run: builtins.str
@@ -368,6 +374,9 @@ class Trainer(google.protobuf.message.Message):
     @property
     def activity(self) -> global___Activity:
         """For status."""
+    @property
+    def training(self) -> averager.v1.training_pb2.Training:
+        """Set once its optimizer has started."""
     def __init__(
         self,
         *,
@@ -381,9 +390,10 @@ class Trainer(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         deserted_by: builtins.str = ...,
         activity: global___Activity | None = ...,
+        training: averager.v1.training_pb2.Training | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["activity", b"activity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["activity", b"activity", "deserted_by", b"deserted_by", "id", b"id", "leaving", b"leaving", "min_trainers", b"min_trainers", "name", b"name", "patience_seconds", b"patience_seconds", "paused", b"paused", "run", b"run", "seniority", b"seniority"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["activity", b"activity", "training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["activity", b"activity", "deserted_by", b"deserted_by", "id", b"id", "leaving", b"leaving", "min_trainers", b"min_trainers", "name", b"name", "patience_seconds", b"patience_seconds", "paused", b"paused", "run", b"run", "seniority", b"seniority", "training", b"training"]) -> None: ...
 
 global___Trainer = Trainer
 
@@ -405,6 +415,9 @@ class Offer(google.protobuf.message.Message):
     BASIS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    EXACT_VALUES_FIELD_NUMBER: builtins.int
+    TERMS_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     key: builtins.str
@@ -429,6 +442,13 @@ class Offer(google.protobuf.message.Message):
     """Set by the peer."""
     failures: builtins.int
     """Set by the peer: how many of its attempts were aborted."""
+    exact_values: builtins.int
+    """This many values at the vector's end travel as float32, whatever the codec."""
+    terms: builtins.str
+    """Settings that must be equal across a round, in words."""
+    @property
+    def step(self) -> averager.v1.training_pb2.Step:
+        """Set when the round is an optimizer's step."""
     def __init__(
         self,
         *,
@@ -444,8 +464,12 @@ class Offer(google.protobuf.message.Message):
         basis: builtins.str = ...,
         state: global___OfferState.ValueType = ...,
         failures: builtins.int = ...,
+        exact_values: builtins.int = ...,
+        terms: builtins.str = ...,
+        step: averager.v1.training_pb2.Step | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["basis", b"basis", "digest", b"digest", "failures", b"failures", "key", b"key", "phase", b"phase", "rank", b"rank", "serial", b"serial", "state", b"state", "trainer", b"trainer", "values", b"values", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["basis", b"basis", "digest", b"digest", "exact_values", b"exact_values", "failures", b"failures", "key", b"key", "phase", b"phase", "rank", b"rank", "serial", b"serial", "state", b"state", "step", b"step", "terms", b"terms", "trainer", b"trainer", "values", b"values", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
 
 global___Offer = Offer
 
@@ -529,6 +553,8 @@ class Plan(google.protobuf.message.Message):
     CHUNK_VALUES_FIELD_NUMBER: builtins.int
     RESULT_DTYPE_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    EXACT_VALUES_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """"TERM.COUNT.LEADER": unique, so a stale message matches nothing."""
     run: builtins.str
@@ -551,6 +577,11 @@ class Plan(google.protobuf.message.Message):
     """The wire dtype of the mean."""
     failures: builtins.int
     """Attempts at this round that were aborted."""
+    exact_values: builtins.int
+    """As offered. No chunk spans the start of these values."""
+    @property
+    def step(self) -> averager.v1.training_pb2.Step:
+        """The offers' steps, combined."""
     def __init__(
         self,
         *,
@@ -564,8 +595,11 @@ class Plan(google.protobuf.message.Message):
         chunk_values: builtins.int = ...,
         result_dtype: averager.v1.tensor_pb2.Dtype.ValueType = ...,
         failures: builtins.int = ...,
+        exact_values: builtins.int = ...,
+        step: averager.v1.training_pb2.Step | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "failures", b"failures", "key", b"key", "phase", b"phase", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "failures", b"failures", "key", b"key", "phase", b"phase", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
 
 global___Plan = Plan
 
@@ -833,6 +867,7 @@ class Standing(google.protobuf.message.Message):
     SENIORITY_FIELD_NUMBER: builtins.int
     DESERTED_BY_FIELD_NUMBER: builtins.int
     RELEASED_FIELD_NUMBER: builtins.int
+    TALLY_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     name: builtins.str
@@ -843,6 +878,9 @@ class Standing(google.protobuf.message.Message):
     """Whose clean departure left the run short of trainers; empty while it is not."""
     released: builtins.bool
     """Its own departure is noted."""
+    @property
+    def tally(self) -> averager.v1.training_pb2.Tally:
+        """Where its optimizer stands, if it has one."""
     def __init__(
         self,
         *,
@@ -851,8 +889,10 @@ class Standing(google.protobuf.message.Message):
         seniority: builtins.int = ...,
         deserted_by: builtins.str = ...,
         released: builtins.bool = ...,
+        tally: averager.v1.training_pb2.Tally | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["deserted_by", b"deserted_by", "name", b"name", "released", b"released", "seniority", b"seniority", "trainer", b"trainer"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["tally", b"tally"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["deserted_by", b"deserted_by", "name", b"name", "released", b"released", "seniority", b"seniority", "tally", b"tally", "trainer", b"trainer"]) -> None: ...
 
 global___Standing = Standing
 
@@ -970,6 +1010,7 @@ class Order(google.protobuf.message.Message):
     DESCRIBE_FIELD_NUMBER: builtins.int
     REDIRECT_FIELD_NUMBER: builtins.int
     FAREWELL_FIELD_NUMBER: builtins.int
+    WISH_FIELD_NUMBER: builtins.int
     @property
     def roster(self) -> global___Roster:
         """First, and on every change."""
@@ -999,6 +1040,9 @@ class Order(google.protobuf.message.Message):
     @property
     def farewell(self) -> global___Farewell:
         """Last: the sender is shutting down."""
+    @property
+    def wish(self) -> averager.v1.training_pb2.Wish:
+        """Pass this to the donor, and its parcels to the leader's Give."""
     def __init__(
         self,
         *,
@@ -1012,9 +1056,10 @@ class Order(google.protobuf.message.Message):
         describe: builtins.bytes = ...,
         redirect: global___Leadership | None = ...,
         farewell: global___Farewell | None = ...,
+        wish: averager.v1.training_pb2.Wish | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish"] | None: ...
 
 global___Order = Order

@@ -4,6 +4,7 @@ isort:skip_file
 The service that a trainer calls on a peer in another process."""
 import averager.v1.swarm_pb2
 import averager.v1.tensor_pb2
+import averager.v1.training_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
@@ -17,6 +18,34 @@ else:
     import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing_extensions.final
+class Publication(google.protobuf.message.Message):
+    """An optimizer's progress."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRAINER_FIELD_NUMBER: builtins.int
+    TRAINING_FIELD_NUMBER: builtins.int
+    CONFIRM_FIELD_NUMBER: builtins.int
+    trainer: builtins.str
+    """The trainer's id."""
+    @property
+    def training(self) -> averager.v1.training_pb2.Training:
+        """Replaces the last."""
+    confirm: builtins.bool
+    """Whether to wait for the leader's tally of it, or to answer with the last one."""
+    def __init__(
+        self,
+        *,
+        trainer: builtins.str = ...,
+        training: averager.v1.training_pb2.Training | None = ...,
+        confirm: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["confirm", b"confirm", "trainer", b"trainer", "training", b"training"]) -> None: ...
+
+global___Publication = Publication
 
 @typing_extensions.final
 class Presence(google.protobuf.message.Message):

@@ -4,6 +4,7 @@ import grpc
 
 from averager.v1 import swarm_pb2 as averager_dot_v1_dot_swarm__pb2
 from averager.v1 import trainer_pb2 as averager_dot_v1_dot_trainer__pb2
+from averager.v1 import training_pb2 as averager_dot_v1_dot_training__pb2
 
 
 class TrainerServiceStub(object):
@@ -39,6 +40,16 @@ class TrainerServiceStub(object):
                 '/averager.v1.TrainerService/Skip',
                 request_serializer=averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
                 response_deserializer=averager_dot_v1_dot_swarm__pb2.Heartbeat.FromString,
+                )
+        self.Publish = channel.unary_unary(
+                '/averager.v1.TrainerService/Publish',
+                request_serializer=averager_dot_v1_dot_trainer__pb2.Publication.SerializeToString,
+                response_deserializer=averager_dot_v1_dot_training__pb2.Tally.FromString,
+                )
+        self.NextWish = channel.unary_unary(
+                '/averager.v1.TrainerService/NextWish',
+                request_serializer=averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
+                response_deserializer=averager_dot_v1_dot_training__pb2.Wish.FromString,
                 )
 
 
@@ -80,6 +91,20 @@ class TrainerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Publish(self, request, context):
+        """Advertises an optimizer's progress, and tells where it stands.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NextWish(self, request, context):
+        """Waits until another trainer wants to catch up from this one. The parcels go to PeerService.Give.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -107,6 +132,16 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.Skip,
                     request_deserializer=averager_dot_v1_dot_trainer__pb2.ContributionId.FromString,
                     response_serializer=averager_dot_v1_dot_swarm__pb2.Heartbeat.SerializeToString,
+            ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=averager_dot_v1_dot_trainer__pb2.Publication.FromString,
+                    response_serializer=averager_dot_v1_dot_training__pb2.Tally.SerializeToString,
+            ),
+            'NextWish': grpc.unary_unary_rpc_method_handler(
+                    servicer.NextWish,
+                    request_deserializer=averager_dot_v1_dot_trainer__pb2.ContributionId.FromString,
+                    response_serializer=averager_dot_v1_dot_training__pb2.Wish.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -200,5 +235,39 @@ class TrainerService(object):
         return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/Skip',
             averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
             averager_dot_v1_dot_swarm__pb2.Heartbeat.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/Publish',
+            averager_dot_v1_dot_trainer__pb2.Publication.SerializeToString,
+            averager_dot_v1_dot_training__pb2.Tally.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def NextWish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/NextWish',
+            averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
+            averager_dot_v1_dot_training__pb2.Wish.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

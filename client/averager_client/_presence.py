@@ -9,6 +9,7 @@ import grpc
 
 from averager.errors import AuthError, AveragerError, PeerError
 from averager.peer.attachment import LINGER_SECONDS
+from averager.peer.pipes import Pipe, pull, push
 from averager.rpc.dialer import Dialer
 from averager.rpc.streams import Call, StreamClosed
 from averager.settings import DEFAULT_SILENCE_SECONDS
@@ -18,6 +19,7 @@ from averager.swarm.view import HEARTBEATS_PER_SILENCE
 from averager.tasks import Signal, Silence, Tasks, wait_briefly
 from averager.v1 import peer_pb2_grpc, swarm_pb2, trainer_pb2_grpc
 from averager.v1 import trainer_pb2 as pb
+from averager.v1.training_pb2 import Wish
 
 logger = logging.getLogger("averager")
 
@@ -55,6 +57,7 @@ class Presence:
         self._failure: Trouble | None = None
         self._news = asyncio.Event()  # the trainer's state has changed
         self._tasks = Tasks()
+        self._transfers = Tasks()
 
     async def start(self) -> None:
         """Returns after the first try. It raises only what waiting cannot mend, so start order does not matter."""
@@ -84,11 +87,26 @@ class Presence:
         self.trainer.paused = paused
         self._news.set()
 
+    def pull(self, wish: Wish) -> Pipe:
+        pipe = Pipe(self._silence_seconds)
+        self._transfers.spawn(pull(self._dialer, self._address, wish, pipe))
+        return pipe
+
+    def push(self, ticket: str) -> Pipe:
+        pipe = Pipe(self._silence_seconds)
+        self._transfers.spawn(push(self._dialer, self._address, ticket, pipe))
+        return pipe
+
+    @property
+    def _silence_seconds(self) -> float:
+        return self._session.silence_seconds if self._session else DEFAULT_SILENCE_SECONDS
+
     async def leave(self) -> None:
         self.trainer.leaving = True
         self._news.set()
         self.changed.notify()
         await self._tasks.finish(LINGER_SECONDS if self.current else 0)
+        await self._transfers.finish(_SLOWEST_REDIAL_SECONDS)
 
     async def _keep_attached(self) -> None:
         pause = 0.05

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import grpc
 
 from averager.compression.codecs import Encoded, encode
 from averager.compression.vectors import Source
 from averager.errors import PeerError, ProtocolError
+from averager.peer.pipes import Pipe
 from averager.peer.rounds import Mean
 from averager.rpc.streams import Call, StreamClosed, unary
+from averager.swarm.heads import advance
 from averager.swarm.manifests import paginate
 from averager.v1 import peer_pb2, swarm_pb2
 from averager.v1 import trainer_pb2 as pb
-from averager.v1.tensor_pb2 import TensorSpec
+from averager.v1.tensor_pb2 import DTYPE_FLOAT32, TensorSpec
+from averager.v1.training_pb2 import Tally, Training, Wish
 from averager.vector import LARGEST_CHUNK, chunk_ranges
 from averager_client._presence import Presence, Session
 
@@ -83,13 +87,8 @@ class RemoteAttachment:
         return withdrawal
 
     async def settle(self, key: str, serial: int) -> bool:
-        while session := await self._presence.session():
-            try:
-                settlement: pb.Settlement = await unary(session.control.Settle, self._name(key, serial), None)
-                return settlement.counted
-            except StreamClosed:
-                session.end()
-        return False
+        settlement: pb.Settlement | None = await self._ask("Settle", self._name(key, serial))
+        return settlement is not None and settlement.counted
 
     async def skip(self, key: str, serial: int) -> None:
         if session := self._presence.current:
@@ -111,6 +110,23 @@ class RemoteAttachment:
                 return status
         return peer_pb2.Status(troubles=[self._presence.trouble or "the peer does not answer"])
 
+    async def publish(self, training: Training, *, confirm: bool) -> Tally:
+        self.trainer.training.CopyFrom(training)  # for the next session
+        if not (confirm or self._presence.current):
+            return Tally()
+        publication = pb.Publication(trainer=self.trainer.id, training=training, confirm=confirm)
+        tally: Tally | None = await self._ask("Publish", publication)
+        return tally or Tally()
+
+    async def take(self, wish: Wish) -> Pipe:
+        return self._presence.pull(wish)
+
+    async def next_wish(self) -> tuple[Wish, Pipe]:
+        wish: Wish | None = await self._ask("NextWish", self._name("", 0))
+        if wish is None:
+            raise PeerError("The trainer has left.")
+        return wish, self._presence.push(wish.ticket)
+
     async def close(self) -> None:
         for submission in self._submissions.values():
             submission.withdrawn = True
@@ -130,7 +146,18 @@ class RemoteAttachment:
         finally:
             call.cancel()
         self._presence.ledger.record(first.committed)
+        if first.committed.HasField("step"):
+            advance(self.trainer.training, first.committed)
         return Mean(first.committed, chunks, submission.bytes_sent)
+
+    async def _ask(self, method: str, request: object) -> Any:
+        """Asks again in each new session until there is an answer. None once the trainer has left."""
+        while session := await self._presence.session():
+            try:
+                return await unary(getattr(session.control, method), request, None)
+            except StreamClosed:
+                session.end()
+        return None
 
     def _name(self, key: str, serial: int) -> pb.ContributionId:
         return pb.ContributionId(trainer=self.trainer.id, key=key, serial=serial)
@@ -146,8 +173,10 @@ async def _upload(
     await call.send(pb.Submission(offer=offer))
     for page in paginate(offer.digest, manifest):
         await call.send(pb.Submission(manifest=page))
-    for start, stop in chunk_ranges(0, offer.values if offer.weight else 0, LARGEST_CHUNK):
-        message, chunk = pb.Submission(), encode(source.read(start, stop), offer.wire_dtype, start)
+    exact_from = offer.values - offer.exact_values
+    for start, stop in chunk_ranges(0, offer.values if offer.weight else 0, LARGEST_CHUNK, exact_from):
+        dtype = DTYPE_FLOAT32 if start >= exact_from else offer.wire_dtype
+        message, chunk = pb.Submission(), encode(source.read(start, stop), dtype, start)
         chunk.fill(message.chunk)
         await call.send(message)
         submission.bytes_sent += chunk.size_bytes

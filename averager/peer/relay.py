@@ -1,0 +1,81 @@
+"""Routes a trainer's wish to its donor, and the donor's bytes back. Nothing is stored on the way."""
+
+import asyncio
+
+from averager.peer.driver import Driver
+from averager.peer.pipes import Pipe, pull, push
+from averager.rpc.dialer import Dialer
+from averager.swarm import effects
+from averager.swarm.follower import Follower
+from averager.swarm.leader import Leader
+from averager.swarm.view import can_lead
+from averager.tasks import Tasks
+from averager.v1 import swarm_pb2
+from averager.v1 import training_pb2 as pb
+
+_MOST_HOPS = 4  # while leaders change, two peers may each take the other for one
+_WISHES_QUEUED = 32
+
+
+class Relay:
+    def __init__(self, driver: Driver, dialer: Dialer, tasks: Tasks) -> None:
+        self._driver = driver
+        self._node = driver.node
+        self._dialer = dialer
+        self._tasks = tasks
+        self._queues: dict[str, asyncio.Queue[tuple[pb.Wish, Pipe]]] = {}  # by donor
+        self._expected: dict[str, Pipe] = {}  # those that a Give is to fill, by ticket
+        driver.handlers[effects.PassWish] = self._on_leaders_wish
+
+    def take(self, wish: pb.Wish) -> Pipe:
+        """The pipe is closed at once if there is no way to the donor."""
+        view, role = self._node.view, self._node.role
+        pipe, host = Pipe(view.silence_seconds), view.roster.get(wish.donor.peer)
+        wish.hops += 1
+        if host is None or wish.hops > _MOST_HOPS:
+            pipe.close()
+        elif host.id == view.me.id:
+            self._hand_over(wish, pipe)
+        elif can_lead(host) and not wish.via_leader:
+            self._tasks.spawn(pull(self._dialer, view.address_of(host), wish, pipe))
+        elif isinstance(role, Follower):
+            self._tasks.spawn(pull(self._dialer, view.address_of(role.leader), wish, pipe))
+        elif isinstance(role, Leader) and (follower := role.roster.followers.get(host.id)):
+            self.expect(wish.ticket, pipe)
+            with self._driver.acting():
+                follower.send(swarm_pb2.Order(wish=wish))
+        else:
+            pipe.close()
+        return pipe
+
+    async def next_wish(self, donor: str) -> tuple[pb.Wish, Pipe]:
+        return await self._queue(donor).get()
+
+    def expect(self, ticket: str, pipe: Pipe) -> None:
+        self._expected = {known: other for known, other in self._expected.items() if not other.is_closed}
+        self._expected[ticket] = pipe
+
+    def claim(self, ticket: str) -> Pipe | None:
+        return self._expected.pop(ticket, None)
+
+    def forget(self, donor: str) -> None:
+        queue = self._queues.pop(donor, None)
+        while queue and not queue.empty():
+            queue.get_nowait()[1].close()
+
+    def _hand_over(self, wish: pb.Wish, pipe: Pipe) -> None:
+        donor = wish.donor.trainer
+        if donor in self._node.member.trainers and not self._queue(donor).full():
+            self._queue(donor).put_nowait((wish, pipe))
+        else:
+            pipe.close()
+
+    def _queue(self, donor: str) -> asyncio.Queue[tuple[pb.Wish, Pipe]]:
+        return self._queues.setdefault(donor, asyncio.Queue(_WISHES_QUEUED))
+
+    def _on_leaders_wish(self, effect: effects.PassWish) -> None:
+        if isinstance(role := self._node.role, Follower):
+            view = self._node.view
+            pipe = Pipe(view.silence_seconds)
+            self._hand_over(effect.wish, pipe)
+            self._tasks.spawn(push(self._dialer, view.address_of(role.leader), effect.wish.ticket, pipe))
