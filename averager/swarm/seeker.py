@@ -51,7 +51,9 @@ class Seeker:
         for _, greeting in _greetings(answers):
             leader = greeting.leadership.leader
             if leader.id and leader.id != view.me.id:
-                answers.setdefault(view.address_of(leader), self._ask(view.address_of(leader), leader.id))
+                address = view.address_of(leader)
+                if not isinstance(answers.get(address), pb.Greeting):  # the line may list its earlier start
+                    answers[address] = self._ask(address, leader.id)
         others = [(address, g) for address, g in _greetings(answers) if g.peer.id != view.me.id]
         for address, greeting in others:
             if leads(greeting):
