@@ -39,6 +39,7 @@ class Attempts:
         self._penalties = penalties
         self.open: dict[str, Attempt] = {}
         self._started: dict[int, int] = {}  # how many this leader has started in each of its terms
+        self._aborted: dict[tuple[str, str], int] = {}  # by run and key: the round, until the next attempt starts
 
     def start(self, plan: pb.Plan) -> None:
         view = self._view
@@ -47,6 +48,7 @@ class Attempts:
         attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False)
         attempt.holders.update(attempt.participants)
         self._statistics.planned(plan)
+        self._aborted.pop((plan.run, plan.key), None)
         order = pb.Order(plan=plan)
         for peer in attempt.participants:
             self._roster.followers[peer].send(order)
@@ -80,6 +82,10 @@ class Attempts:
         attempt.crawl_tolerated = self._penalties.tolerates_crawl(crawl.peer, crawl.seconds_left)
         if not attempt.crawl_tolerated:
             self._end(attempt, pb.Verdict(reason=self._penalties.why_benched(crawl.peer) or ""))
+
+    def is_retry(self, run: str, key: str, round_number: int) -> bool:
+        """An offer's failures cannot tell: a peer that was away brings them from a round that is long over."""
+        return self._aborted.get((run, key), 0) >= round_number
 
     def unstaged(self, attempt: Attempt) -> list[str]:
         staged = {peer for peer, progress in self._progress(attempt).items() if progress.stage == pb.STAGE_STAGED}
@@ -140,9 +146,10 @@ class Attempts:
         if verdict.commit:
             self._view.ledger.record(plan)
             self._statistics.committed(plan)
-        else:  # the trainers' own peers warn
+        else:
+            self._aborted[plan.run, plan.key] = max(self._aborted.get((plan.run, plan.key), 0), plan.round)
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
-            self._view.note_failure(text, warning=False)
+            self._view.note_failure(text, warning=False)  # the trainers' own peers warn
         verdict.attempt = plan.attempt
         order = pb.Order(verdict=verdict)
         for peer in attempt.participants:

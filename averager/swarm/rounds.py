@@ -107,7 +107,7 @@ class Review:
         if sequence.quorum_at is None:
             sequence.quorum_at = self._view.now
         # A retry has done its waiting.
-        missing = [] if any(entry.offers[self._key].failures for entry in ready) else self._missing()
+        missing = [] if self._tools.attempts.is_retry(self._run.name, self._key, self._round) else self._missing()
         if missing and not self._view.reached(sequence.quorum_at + patience):
             sequence.awaited = [entry.id for entry in missing]
             return f"waiting up to {patience:g} s for {_names(missing)} to call average"
