@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from averager.swarm.contacts import Contacts, Trouble
 from averager.swarm.effects import HangUp, Link
-from averager.swarm.view import View, describe, succession_order
+from averager.swarm.view import View, describe, is_reachable, succession_order
 from averager.v1 import swarm_pb2 as pb
 
 _SLOWEST_DIAL_BACK_SECONDS = 60.0
@@ -114,8 +114,8 @@ class Roster:
         self._changed |= info.reachability != before
 
     def _has_died(self, peer: pb.PeerInfo) -> bool:
-        if peer.reachability != pb.REACHABILITY_REACHABLE:
-            return False  # its silence would prove nothing
+        if not is_reachable(peer):
+            return False
         view = self._view
         answer = self._contacts.ask(
             view.address_of(peer), since=self._since, slowest_seconds=view.heartbeat_seconds, callee=peer.id

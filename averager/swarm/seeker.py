@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from averager.swarm.contacts import Answer, Contacts, Trouble
-from averager.swarm.view import View, can_lead, describe, leads, succession_order
+from averager.swarm.view import View, can_lead, describe, is_reachable, leads, succession_order
 from averager.v1 import swarm_pb2 as pb
 
 _ASKED_AT_ONCE = 4  # so that silent peers cost one timeout between them, and a large swarm not n² greetings
@@ -82,12 +82,13 @@ class Seeker:
             answer = self._ask(address, peer.id)
             answers[address] = answers.get(address) or answer
             if isinstance(answer, Trouble):
-                failed.add(peer.id)
+                if is_reachable(peer):
+                    failed.add(peer.id)
             elif answer is not None:
                 witnesses += 1
             elif peer.id != self._gone:
                 pending.append(peer)
-        return failed, any(not witnesses or self._comes_first(peer) for peer in pending)
+        return failed, any(self._comes_first(peer) or (is_reachable(peer) and not witnesses) for peer in pending)
 
     def _holds_back(self, greeting: pb.Greeting) -> bool:
         if greeting.HasField("leadership"):

@@ -83,9 +83,14 @@ def can_lead(peer: pb.PeerInfo) -> bool:
     return peer.reachability != pb.REACHABILITY_OUTBOUND_ONLY
 
 
-def succession_order(peer: pb.PeerInfo) -> tuple[bool, str]:
+def is_reachable(peer: pb.PeerInfo) -> bool:
+    """Only of such a peer does an unanswered call prove anything."""
+    return peer.reachability == pb.REACHABILITY_REACHABLE
+
+
+def succession_order(peer: pb.PeerInfo) -> tuple[bool, bool, str]:
     """Depends on the peer alone, so peers with different rosters still agree on who comes first."""
-    return not peer.standalone, peer.id
+    return not is_reachable(peer), not peer.standalone, peer.id
 
 
 def leads(greeting: pb.Greeting) -> bool:
