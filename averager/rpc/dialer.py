@@ -55,7 +55,8 @@ class Dialer:
         except StreamClosed as error:
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
                 return Trouble(Cause.VERSION, "the gRPC server there does not speak Averager's protocol version 1")
-            return await self._diagnose(address) or Trouble(Cause.PORT, "it is starting, stopping, or not a peer")
+            trouble = await self._diagnose(address) or await self._diagnose_no_secret(address)
+            return trouble or Trouble(Cause.PORT, "it is starting, stopping, or not a peer")
         return version_trouble(answer) or answer
 
     async def _diagnose(self, address: str) -> Trouble | None:
@@ -84,12 +85,20 @@ class Dialer:
         except ssl.SSLCertVerificationError:
             problem = "its secret differs from this one" if self._credentials else "it needs a secret, and none is set"
             return Trouble(Cause.SECRET, f"{problem}. {_SAME_SECRET}")
-        except ssl.SSLError as error:
-            if self._credentials and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-                return Trouble(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
         except OSError:
             pass
         return None
+
+    async def _diagnose_no_secret(self, address: str) -> Trouble | None:
+        """A peer without TLS mostly just resets a handshake, so only a greeting in the clear tells. It is empty."""
+        if self._credentials is None:
+            return None
+        try:
+            async with Dialer(None).channel(address) as channel:
+                await unary(peer_pb2_grpc.PeerServiceStub(channel).Greet, swarm_pb2.Greeting(), None)
+        except StreamClosed:
+            return None
+        return Trouble(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
 
 
 def version_trouble(greeting: swarm_pb2.Greeting) -> Trouble | None:
