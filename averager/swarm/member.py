@@ -39,6 +39,7 @@ class Member:
         self.trainers: dict[str, pb.Trainer] = {}
         self._pending: dict[Slot, _Pending] = {}
         self._held: dict[str, _Held] = {}
+        self._sent: dict[Slot, int] = {}  # the last serial whose chunks left, until its mean is delivered
         self._deserted_at: dict[str, float] = {}
         self._leaving = False
         self._tallies: dict[str, Tally] = {}
@@ -64,6 +65,7 @@ class Member:
         if trainer in self.trainers:
             self.depart(trainer)
             del self.trainers[trainer]
+            self._sent = {slot: serial for slot, serial in self._sent.items() if slot[0] != trainer}
             self._deserted_at.pop(trainer, None)
             self._tallies.pop(trainer, None)
 
@@ -140,10 +142,8 @@ class Member:
         return None if pending is None else pending.offer.serial
 
     def maybe_counted(self, trainer: str, key: str, serial: int) -> bool:
-        planned = any(
-            held.own[trainer, key] == serial and held.plan.phase != pb.PHASE_P for held in self._holding((trainer, key))
-        )
-        return planned or self._view.ledger.has_counted(trainer, key, serial)
+        """An abort does not clear it: a peer that had staged and was then cut off may commit on its own side."""
+        return self._sent.get((trainer, key)) == serial or self._view.ledger.has_counted(trainer, key, serial)
 
     def reasons(self, trainer: str) -> dict[str, str]:
         """The leader's last word on what each of a trainer's offers waits for, by key."""
@@ -225,6 +225,8 @@ class Member:
         self.changed = True
         if len(self._planned_offers(held)) == len(own):
             self._view.effects.append(StartExchange(plan))
+            if plan.phase != pb.PHASE_P:
+                self._sent |= own
         else:
             self.failed(plan.attempt, "a trainer stopped waiting")
             self._view.effects.append(EndExchange(plan, commit=False))
@@ -254,6 +256,7 @@ class Member:
                 if offer.HasField("step"):
                     # In the report that drops the offer, so that no leader ever takes the old head for current.
                     advance(self.trainers[offer.trainer].training, held.plan)
+                self._sent.pop((offer.trainer, offer.key), None)
 
     def _on_refusal(self, refusal: pb.Refusal) -> None:
         pending = self._pending.get((refusal.trainer, refusal.key))
