@@ -62,7 +62,7 @@ class Contacts:
         pause = max(min((contact.asked_at - since) / 4, slowest_seconds), _SOONEST_RETRY_SECONDS)
         if contact.in_flight_since is None and view.reached(contact.answered_at + pause):
             contact.in_flight_since = view.now
-            view.effects.append(Greet(address, self.greeting(callee), view.silence_seconds / 2))
+            view.effects.append(Greet(address, self.greeting(callee), view.greeting_seconds))
         return self.latest(address, since=since, callee=callee)
 
     def latest(self, address: str, *, since: float = -math.inf, callee: str = "") -> Answer | None:

@@ -117,7 +117,8 @@ class Roster:
         if not is_reachable(peer):
             return False
         view = self._view
+        since = self._since - view.greeting_seconds  # a greeting that the seeker left in flight counts
         answer = self._contacts.ask(
-            view.address_of(peer), since=self._since, slowest_seconds=view.heartbeat_seconds, callee=peer.id
+            view.address_of(peer), since=since, slowest_seconds=view.heartbeat_seconds, callee=peer.id
         )
         return isinstance(answer, Trouble)

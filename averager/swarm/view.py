@@ -41,6 +41,10 @@ class View:
     def heartbeat_seconds(self) -> float:
         return self.silence_seconds / HEARTBEATS_PER_SILENCE
 
+    @property
+    def greeting_seconds(self) -> float:
+        return self.silence_seconds / 2
+
     def reached(self, moment: float) -> bool:
         """Whether a moment has come. If not, the node asks to be woken then: this is its only timer."""
         if self.now >= moment:
