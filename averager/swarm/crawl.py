@@ -40,8 +40,13 @@ def find_crawler(flows: Mapping[str, Iterable[pb.Flow]], margin_seconds: float) 
     def fastest_flow_seconds(peer: str) -> float:
         return min(pace.total_seconds for pace in paces if peer in pace.ends)
 
-    # Either end of the slowest stream may be at fault. One that has a fast stream too is the less likely.
-    suspect = min(slowest.ends, key=lambda peer: (seconds_without(peer), -fastest_flow_seconds(peer)))
-    if slowest.seconds_left > _RESTART_FACTOR * seconds_without(suspect) + margin_seconds:
-        return Crawl(suspect, slowest.seconds_left)
-    return None
+    def is_worth_leaving_out(peer: str) -> bool:
+        return slowest.seconds_left > _RESTART_FACTOR * seconds_without(peer) + margin_seconds
+
+    def innocence(peer: str) -> tuple[bool, float, float]:
+        """A lone reducer is on every stream, which proves nothing. One that has a fast stream is less likely."""
+        return all(peer in pace.ends for pace in paces), seconds_without(peer), -fastest_flow_seconds(peer)
+
+    # Either end of the slowest stream may be at fault.
+    suspects = [peer for peer in slowest.ends if is_worth_leaving_out(peer)]
+    return Crawl(min(suspects, key=innocence), slowest.seconds_left) if suspects else None
