@@ -37,7 +37,7 @@ class Roster:
         self.followers: dict[str, Follower] = {}
         # The last leader's followers. No round is planned until each is back or given up.
         self.expected = {peer.id: peer for peer in view.roster.values() if peer.id not in gone}
-        self.written_off_at = dict.fromkeys(gone, view.now)
+        self.written_off_at = {peer: lost.since for peer, lost in view.lost.items()} | dict.fromkeys(gone, view.now)
 
     def add(self, follower: Follower) -> None:
         self.followers[follower.info.id] = follower
