@@ -105,7 +105,8 @@ def decode(chunk: Encoded, out: torch.Tensor | None = None) -> torch.Tensor:
 
 
 def _to_bytes(tensor: torch.Tensor) -> bytes:
-    return tensor.cpu().view(torch.uint8).numpy().tobytes()  # NumPy has no bfloat16
+    # NumPy has no bfloat16. This may be the caller's own memory, which `.numpy()` would make unresizable for good.
+    return np.from_dlpack(tensor.cpu().view(torch.uint8)).tobytes()
 
 
 class _Writable:
