@@ -40,7 +40,7 @@ class Sequence:
         self._layout: list[tuple[str, torch.Size, torch.dtype]] = []
         self._manifest: list[pb.TensorSpec] = []
         self._digest = b""
-        self._unsettled: tuple[int, Named] | None = None  # a serial that may have been counted, and its U
+        self._unsettled: tuple[int, Named] | None = None  # a serial that may have delivered part of E, and its U
 
     def load(self, memory: Memory | None) -> None:
         self.memory, self._is_loaded, self._unsettled = memory, memory is not None, None
@@ -60,7 +60,8 @@ class Sequence:
         self._settle(call)
         memory = self._memory_for(tensors)
         factorisation = Factorisation(memory, tensors, call.weight, self._compression.rank)
-        mean = self._reduce_factors(call, factorisation, tensors)
+        sends_error = call.weight > 0 and memory is self.memory
+        mean = self._reduce_factors(call, factorisation, tensors, sends_error)
         mean_q = factorisation.blank(side=1)
         factors = TensorVector(list(mean_q.values()))
         factors.write([chunk.cut(0, len(factors)) for chunk in mean.chunks if chunk.offset < len(factors)])
@@ -74,7 +75,7 @@ class Sequence:
 
         return Arrival(mean.plan, write)
 
-    def _reduce_factors(self, call: Call, factorisation: Factorisation, tensors: Named) -> Mean:
+    def _reduce_factors(self, call: Call, factorisation: Factorisation, tensors: Named, sends_error: bool) -> Mean:
         own_p, mean_p = factorisation.p_factors(), factorisation.blank(side=0)
         require_finite(own_p, "PowerSGD's product with tensor")
         while True:
@@ -83,7 +84,7 @@ class Sequence:
             own_q = factorisation.q_factors(mean_p)
             require_finite(own_q, "PowerSGD's product with tensor")
             vector = TensorVector(_second_phase(own_q, tensors))
-            self._unsettled = call.serial, factorisation.u
+            self._unsettled = (call.serial, factorisation.u) if sends_error else None
             try:
                 mean = call.reduce(self._manifest, self._digest, vector, swarm_pb2.PHASE_Q, first.plan.attempt)
             except StartAgain:
@@ -96,7 +97,7 @@ class Sequence:
         if self._unsettled is None:
             return
         serial, u = self._unsettled
-        if call.settle(serial) and self.memory and self.memory.errors.keys() <= u.keys():
+        if call.settle(serial) and self.memory:
             with self.memory_lock, uninterrupted():
                 self.memory.forget_sent(u)
         self._unsettled = None
