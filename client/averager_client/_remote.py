@@ -8,7 +8,7 @@ import grpc
 
 from averager.compression.codecs import Encoded, encode
 from averager.compression.vectors import Source
-from averager.errors import PeerError, ProtocolError
+from averager.errors import PeerError, ProtocolError, TensorError
 from averager.peer.pipes import Pipe
 from averager.peer.rounds import Mean
 from averager.rpc.streams import Call, StreamClosed, unary
@@ -16,7 +16,7 @@ from averager.swarm.heads import advance
 from averager.swarm.manifests import paginate
 from averager.v1 import peer_pb2, swarm_pb2
 from averager.v1 import trainer_pb2 as pb
-from averager.v1.tensor_pb2 import DTYPE_FLOAT32, TensorSpec
+from averager.v1.tensor_pb2 import DTYPE_FLOAT32, Dtype, TensorSpec
 from averager.v1.training_pb2 import Tally, Training, Wish
 from averager.vector import LARGEST_CHUNK, chunk_ranges
 from averager_client._presence import Presence, Session
@@ -176,7 +176,7 @@ async def _upload(
     exact_from = offer.values - offer.exact_values
     for start, stop in chunk_ranges(0, offer.values if offer.weight else 0, LARGEST_CHUNK, exact_from):
         dtype = DTYPE_FLOAT32 if start >= exact_from else offer.wire_dtype
-        message, chunk = pb.Submission(), encode(source.read(start, stop), dtype, start)
+        message, chunk = pb.Submission(), _encode(source, start, stop, dtype)
         chunk.fill(message.chunk)
         await call.send(message)
         submission.bytes_sent += chunk.size_bytes
@@ -185,6 +185,13 @@ async def _upload(
     else:
         submission.uploads += 1
         await call.finish_sending()
+
+
+def _encode(source: Source, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
+    try:
+        return encode(source.read(start, stop), dtype, start)
+    except (RuntimeError, MemoryError) as error:  # how torch reports a device's trouble
+        raise TensorError(f"The tensors could not be read: {error}") from error
 
 
 async def _download(call: Call[pb.Submission, pb.Answer], values: int) -> list[Encoded]:
