@@ -11,7 +11,7 @@ data. It is stored divided by the weight that made it, so that no weight can ove
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,7 +67,8 @@ class Factorisation:
     def p_factors(self) -> dict[str, torch.Tensor]:
         factors = self.blank(side=0)
         for batch in self._batches if self._weight else ():
-            factors.update(zip(batch, _product(self._corrected(batch), self._bases(batch)), strict=True))
+            bases = self._bases(batch).mT.contiguous().mT  # with its columns contiguous, BLAS is twice as fast
+            factors.update(zip(batch, _product(self._corrected(batch), bases), strict=True))
         return factors
 
     def q_factors(self, mean_p: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -80,26 +81,30 @@ class Factorisation:
                 self._own_q.update(zip(batch, _product(u.mT, self._corrected(batch)).mT, strict=True))
         return dict(self._own_q)
 
-    def commit(self, mean_q: Mapping[str, torch.Tensor]) -> None:
+    def commit(self, mean_q: Mapping[str, torch.Tensor], unapplied: Container[str] = ()) -> None:
+        """Nobody will use the means of the `unapplied` tensors, so their errors are still owed."""
         memory = self._memory
         for batch in self._batches:
-            memory.bases.update(zip(batch, orthonormalise(_stack(mean_q, batch)).to(self._device(batch)), strict=True))
-            if self._weight:
-                residuals = self._corrected(batch)
-                residuals.baddbmm_(_stack(self.u, batch), _stack(self._own_q, batch).mT, alpha=-1)
-                for name, residual in zip(batch, residuals, strict=True):
-                    if name not in memory.errors:
-                        memory.errors[name] = torch.empty_like(residual)
-                    torch.clamp(residual, -_LARGEST_ERROR, _LARGEST_ERROR, out=memory.errors[name])
+            bases = orthonormalise(_stack(mean_q, batch)).to(self._device(batch))
+            memory.bases.update(zip(batch, bases, strict=True))
+            if not self._weight:
+                continue
+            is_huge = _stack(self._own_q, batch).abs().max() > _LARGEST_ERROR
+            for name in batch:
+                error = self._add_error(name, out=memory.errors.get(name))
+                if name not in unapplied:
+                    error.addmm_(self.u[name], self._own_q[name].T, alpha=-1)
+                memory.errors[name] = error.clamp_(-_LARGEST_ERROR, _LARGEST_ERROR) if is_huge else error
         memory.weight = self._weight or memory.weight
         self._tensors = {}
 
     def write(self, mean_q: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor]) -> None:
-        for batch in self._batches:
-            u = _stack(self.u, batch)
-            means = torch.bmm(u, _stack(mean_q, batch).to(u.device).mT, out=self._workspace(batch, u.device))
-            for name, mean in zip(batch, means, strict=True):
-                store(mean.view(tensors[name].shape), tensors[name])
+        for name, u in self.u.items():
+            tensor, q = tensors[name], mean_q[name].to(u.device)
+            if tensor.dtype == torch.float32 and tensor.is_contiguous():
+                torch.mm(u, q.T, out=tensor.view(self._matrices[name]))
+            else:
+                store(torch.mm(u, q.T, out=self._workspace([name], u.device)[0]).view(tensor.shape), tensor)
         self._scratch.clear()
 
     def blank(self, side: int) -> dict[str, torch.Tensor]:
@@ -113,14 +118,20 @@ class Factorisation:
         """M for a batch. It is built anew each time, since keeping it would cost a second error buffer."""
         corrected = self._workspace(batch, self._device(batch))
         for name, matrix in zip(batch, corrected, strict=True):
-            gradient = self._tensors[name]
-            out, error = matrix.view(gradient.shape), self._memory.errors.get(name)
-            if error is None:
-                out.copy_(gradient)
-            else:
-                gradient = gradient if gradient.dtype == torch.float32 else out.copy_(gradient)
-                torch.add(gradient, error.view(out.shape), alpha=self._memory.weight / self._weight, out=out)
+            self._add_error(name, out=matrix)
         return corrected
+
+    def _add_error(self, name: str, out: torch.Tensor | None) -> torch.Tensor:
+        """One M, in `out`, which may be the error buffer itself."""
+        gradient, error = self._tensors[name], self._memory.errors.get(name)
+        if out is None:
+            out = torch.empty(self._matrices[name], dtype=torch.float32, device=gradient.device)
+        if error is None:
+            out.view(gradient.shape).copy_(gradient)
+        else:
+            ratio = self._memory.weight / self._weight
+            torch.add(gradient.float(), error.view(gradient.shape), alpha=ratio, out=out.view(gradient.shape))
+        return out
 
     def _bases(self, batch: Sequence[str]) -> torch.Tensor:
         if batch[0] in self._memory.bases:

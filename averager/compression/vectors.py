@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -49,7 +49,7 @@ class TensorVector:
             _slot(values, at, piece).copy_(piece)
         return values
 
-    def write(self, chunks: Sequence[Encoded]) -> None:
+    def write(self, chunks: Iterable[Encoded]) -> None:
         for chunk in chunks:
             pieces = list(self._pieces(chunk.offset, chunk.stop))
             if (whole := _as_whole_range(pieces, chunk.stop - chunk.offset)) is not None:

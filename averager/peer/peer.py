@@ -65,7 +65,9 @@ class Peer:
 
         peer = cls(settings, me, dialer, server)
         if server:
-            await server.start(PeerService(peer._driver, peer._rounds, peer._relay, peer.desk, peer._tasks), peer._trainer_service)
+            await server.start(
+                PeerService(peer._driver, peer._rounds, peer._relay, peer.desk, peer._tasks), peer._trainer_service
+            )
         peer._driver.tick()
         return peer
 

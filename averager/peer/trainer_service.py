@@ -25,7 +25,9 @@ from averager.v1.training_pb2 import Tally, Wish
 
 
 class TrainerService:
-    def __init__(self, driver: Driver, relay: Relay, attach: Callable[[swarm_pb2.Trainer], LocalAttachment], tasks: Tasks) -> None:
+    def __init__(
+        self, driver: Driver, relay: Relay, attach: Callable[[swarm_pb2.Trainer], LocalAttachment], tasks: Tasks
+    ) -> None:
         self._driver = driver
         self._relay = relay
         self._attach = attach

@@ -37,7 +37,9 @@ class Leader:
         self.statistics = Statistics(view)
         penalties = Penalties(view)
         self._attempts = Attempts(view, self.roster, penalties, self.statistics)
-        self._tools = Tools(view, self._attempts, penalties, Drafter(view, self.roster, penalties), Manifests(view), self.statistics)
+        self._tools = Tools(
+            view, self._attempts, penalties, Drafter(view, self.roster, penalties), Manifests(view), self.statistics
+        )
         self._active: dict[tuple[str, str], Sequence] = {}  # by run and key
         self._idle: dict[tuple[str, str], Sequence] = {}
         self._admit(member.hello(), None, self._order_self)

@@ -13,12 +13,15 @@ from averager.errors import (
 )
 from averager_client._averager import Averager
 from averager_client._results import RoundFuture, RoundResult
+from averager_client._training.diloco import DiLoCo
+from averager_client._training.swarm_optimizer import SwarmOptimizer
 
 __all__ = [
     "AuthError",
     "Averager",
     "AveragerError",
     "ConfigError",
+    "DiLoCo",
     "MismatchError",
     "NonFiniteError",
     "PeerError",
@@ -26,5 +29,6 @@ __all__ = [
     "RoundResult",
     "RoundTimeout",
     "RunEnded",
+    "SwarmOptimizer",
     "TensorError",
 ]

@@ -1,11 +1,9 @@
 """The client that a training loop holds."""
 
 import atexit
-import itertools
 import math
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -14,8 +12,9 @@ import torch
 
 from averager.address import parse_destination
 from averager.compression.setting import parse_compression
-from averager.errors import ConfigError, NonFiniteError, PeerError
+from averager.errors import ConfigError, NonFiniteError
 from averager.monitor.report import status_report
+from averager.peer.attachment import LINGER_SECONDS
 from averager.peer.peer import new_id
 from averager.settings import parse_count, parse_name, parse_number, peer_settings, require_protection
 from averager.v1 import swarm_pb2 as pb
@@ -23,7 +22,9 @@ from averager_client import _background, _checkpoint, _connect
 from averager_client._call import Call
 from averager_client._inputs import Inputs, Tensors, require_finite
 from averager_client._results import RoundFuture, RoundResult
-from averager_client._sequence import Named, Sequence, require_same_model
+from averager_client._sequence import Load, Named, Sequence, require_same_model
+from averager_client._trainer import OPTIMIZER_KEY, Trainer
+from averager_client._waiting import Deadline
 
 _LIGHTEST, _HEAVIEST = 1e-15, 1e15  # so that the ratio of two weights fits float32
 
@@ -83,22 +84,21 @@ class Averager:
             min_trainers=parse_count(min_trainers, "min_trainers"),
             patience_seconds=parse_number(patience, "patience", 0),
         )
-        self._compression = parse_compression(compression)
-        self._timeout = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
+        codec = parse_compression(compression)
+        timeout_seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
         self._seed = secrets.randbits(31)
-        self._serials = itertools.count(1)
         self._sequences: dict[str, Sequence] = {}
         self._pauses = 0
         self._lock = threading.Lock()
-        self._closed = False
 
         if peer is None:
-            self._connection = _background.run(_connect.embed(settings, trainer))
+            connection = _background.run(_connect.embed(settings, trainer))
         else:
             address = parse_destination(peer, "peer")
             require_protection(address, settings.secret, insecure)
-            self._connection = _background.run(_connect.attach(address, settings.secret, trainer))
-        self._attachment = self._connection.attachment
+            connection = _background.run(_connect.attach(address, settings.secret, trainer))
+        self._trainer = Trainer(connection, codec, timeout_seconds)
+        self._attachment = connection.attachment
         atexit.register(self.close)
 
     @property
@@ -122,20 +122,29 @@ class Averager:
             key: Names an independent sequence of rounds.
             timeout: Seconds until `RoundTimeout`. It defaults to the constructor's.
         """
-        inputs, sequence, call = self._begin(tensors, weight, key, timeout, copy=False)
-        return self._run(inputs[0], inputs[1], sequence, call)()
+        inputs = Inputs(tensors)
+        return self._run(*self._begin(weight, key, timeout), inputs.tensors, inputs)()
 
     def average_async(
         self, tensors: Tensors, *, weight: float = 1.0, key: str = "", timeout: float | None = None
     ) -> RoundFuture:
         """Like `average`, on a snapshot of the tensors. The future's `result()` overwrites them."""
-        inputs, sequence, call = self._begin(tensors, weight, key, timeout, copy=True)
-        return RoundFuture(lambda: self._run(inputs[0], inputs[1], sequence, call), call.reason)
+        inputs = Inputs(tensors)
+        snapshot = {name: tensor.clone() for name, tensor in inputs.tensors.items()}
+        sequence, call = self._begin(weight, key, timeout)
+        try:
+            # Here too, so that the error is raised by the call that made it. It also waits for a GPU's copies.
+            require_finite(snapshot if call.offer.weight else {})
+        except NonFiniteError:
+            sequence.in_flight.release()
+            call.skip()
+            raise
+        return RoundFuture(lambda: self._run(sequence, call, snapshot, inputs), call.reason)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Rounds do not wait for this trainer inside the block: use it while evaluating or saving."""
-        self._require_open()
+        self._trainer.require_open()
         self._count_pause(+1)
         try:
             yield
@@ -144,7 +153,7 @@ class Averager:
 
     def status(self) -> dict[str, Any]:
         """The swarm's peers and trainers, and what rounds are waiting for, as plain values."""
-        self._require_open()
+        self._trainer.require_open()
         return status_report(_background.run(self._attachment.status()))
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,11 +163,11 @@ class Averager:
             with sequence.memory_lock:
                 if sequence.memory is not None:
                     keys[key] = _checkpoint.save_memory(sequence.memory)
-        return _checkpoint.pack(self._compression.rank, keys)
+        return _checkpoint.pack(self._trainer.compression.rank, keys)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the compressor's state, or raises and keeps it."""
-        memories = _checkpoint.unpack(state, self._compression.rank)
+        memories = _checkpoint.unpack(state, self._trainer.compression.rank)
         with self._lock:
             for key, sequence in self._sequences.items():
                 if sequence.in_flight.locked():
@@ -166,15 +175,13 @@ class Averager:
                 if sequence.memory is not None and key in memories:
                     require_same_model(memories[key].shapes, sequence.memory.shapes)
             for key in {*self._sequences, *memories}:
-                self._sequences.setdefault(key, Sequence(self._compression)).load(memories.get(key))
+                self._sequences.setdefault(key, Sequence(self._trainer.compression)).restore(memories.get(key))
 
     def close(self) -> None:
         """Leaves the run, after a bounded wait until the others have what they need. It also runs at exit."""
-        if self._closed or _background.is_forked():
-            return
-        self._closed = True
-        atexit.unregister(self.close)
-        _background.run(self._connection.close())
+        if not (self._trainer.is_closed or _background.is_forked()):
+            atexit.unregister(self.close)
+            self._trainer.close(LINGER_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -186,75 +193,38 @@ class Averager:
         trainer = self._attachment.trainer
         return f"Averager(run={trainer.run!r}, name={trainer.name!r}, address={self.address!r})"
 
-    def _begin(
-        self, tensors: Tensors, weight: float, key: str, timeout: float | None, *, copy: bool
-    ) -> tuple[tuple[Inputs, Named], Sequence, Call]:
-        """Checks everything that can be checked here, and takes the key."""
-        self._require_open()
+    def _begin(self, weight: float, key: str, timeout: float | None) -> tuple[Sequence, Call]:
         key = parse_name(key, "key", may_be_empty=True)
-        seconds = self._timeout if timeout is None else parse_number(timeout, "timeout", 0)
-        call = Call(self._attachment, self._compression, key, next(self._serials), _parse_weight(weight), seconds)
-        inputs = Inputs(tensors)
+        if key == OPTIMIZER_KEY:
+            raise ConfigError(f"The key {key!r} is kept for SwarmOptimizer and DiLoCo. Choose another.")
+        seconds = self._trainer.timeout_seconds if timeout is None else parse_number(timeout, "timeout", 0)
+        call = self._trainer.call(pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
         with self._lock:
-            sequence = self._sequences.setdefault(key, Sequence(self._compression))
+            sequence = self._sequences.setdefault(key, Sequence(self._trainer.compression))
             if not sequence.in_flight.acquire(blocking=False):
                 raise ConfigError(f"A round is already in flight on key {key!r}. Wait for it, or use another key.")
-        try:
-            source = {name: tensor.clone() for name, tensor in inputs.tensors.items()} if copy else inputs.tensors
-            if call.weight:
-                with _skipping_if_not_finite(call):
-                    require_finite(source)
-        except BaseException:
-            sequence.in_flight.release()
-            raise
-        return (inputs, source), sequence, call
+        return sequence, call
 
-    def _run(self, inputs: Inputs, source: Named, sequence: Sequence, call: Call) -> Callable[[], RoundResult]:
+    def _run(self, sequence: Sequence, call: Call, source: Named, inputs: Inputs) -> Callable[[], RoundResult]:
         """Waits for the round, frees the key, and returns the function that writes the mean."""
         try:
-            with torch.inference_mode(), _skipping_if_not_finite(call):
-                arrival = sequence.run(call, source)
-            plan = arrival.plan
-            missed = max(plan.round - sequence.last_round - 1, 0) if sequence.last_round else 0
-            sequence.last_round = plan.round
+            arrival = self._trainer.run(sequence, call, Load(source))
         finally:
             sequence.in_flight.release()
-        result = RoundResult(
-            round=f"{plan.round}:{plan.attempt}",
-            trainers=tuple(contribution.name for contribution in plan.contributions if contribution.weight),
-            total_weight=sum(contribution.weight for contribution in plan.contributions),
-            missed=missed,
-            attempts=call.failures + 1,
-            bytes_sent=call.bytes_sent,
-            seconds=time.monotonic() - call.started_at,
-        )
 
         def write() -> RoundResult:
-            with torch.inference_mode(), _background.uninterrupted():
-                arrival.write(inputs.tensors)
+            with _background.uninterrupted(), torch.inference_mode():
+                arrival.write(Load(inputs.tensors))
                 inputs.write_back()
-            return result
+            return arrival.result
 
         return write
 
     def _count_pause(self, change: int) -> None:
         with self._lock:
             self._pauses += change
-            if not self._closed:
+            if not self._trainer.is_closed:
                 _background.run(self._attachment.pause(self._pauses > 0))
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise PeerError("This Averager is closed. Make a new one.")
-
-
-@contextmanager
-def _skipping_if_not_finite(call: Call) -> Iterator[None]:
-    try:
-        yield
-    except NonFiniteError:
-        call.skip()
-        raise
 
 
 def _parse_weight(weight: object) -> float:

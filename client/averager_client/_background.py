@@ -5,7 +5,7 @@ import concurrent.futures
 import os
 import signal
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -36,6 +36,11 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
     """For work that bounds its own time."""
     return submit(coroutine).result()
+
+
+def soon(callback: Callable[[], object]) -> None:
+    if _started is not None:
+        _started[0].call_soon_threadsafe(callback)
 
 
 def is_forked() -> bool:

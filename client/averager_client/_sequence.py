@@ -1,19 +1,20 @@
 """The rounds of one key at one trainer: what travels, and what is kept from one round to the next."""
 
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
+from averager.compression.codecs import Encoded
 from averager.compression.powersgd import Factorisation, Memory, Shape, as_matrix
 from averager.compression.setting import Compression
 from averager.compression.vectors import TensorVector
-from averager.errors import MismatchError, StartAgain
+from averager.errors import MismatchError, NonFiniteError, StartAgain
 from averager.peer.rounds import Mean
 from averager.swarm.manifests import digest_of, first_difference
-from averager.v1 import swarm_pb2
 from averager.v1 import tensor_pb2 as pb
+from averager.v1.swarm_pb2 import PHASE_P, PHASE_Q, Offer, Plan
 from averager_client._background import uninterrupted
 from averager_client._call import Call
 from averager_client._inputs import SOURCE_DTYPES, require_finite
@@ -22,11 +23,41 @@ Named = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """A committed round whose mean has not been written yet."""
+class Load:
+    """What a round carries. The `exact` tensors bypass the codec."""
 
-    plan: swarm_pb2.Plan
-    write: Callable[[Named], None]
+    tensors: Named
+    exact: Named = field(default_factory=dict)
+
+    def vector(self, q_factors: Named) -> TensorVector:
+        """The round's last phase: any Q factors, then all that travels dense."""
+        dense = [tensor for name, tensor in self.tensors.items() if name not in q_factors]
+        return TensorVector([*q_factors.values(), *dense, *self.exact.values()])
+
+    @property
+    def exact_values(self) -> int:
+        return len(TensorVector(list(self.exact.values())))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A committed round, still encoded. Any trainer with the same shapes and rank can decode it."""
+
+    plan: Plan
+    p_chunks: Collection[Encoded]
+    chunks: Collection[Encoded]
+
+    def write(self, load: Load, rank: int, factorisation: Factorisation | None = None) -> None:
+        """`factorisation` is the one that took part, if any: it has U already."""
+        if not self.p_chunks:
+            load.vector({}).write(self.chunks)
+            return
+        if factorisation is None:
+            factorisation = Factorisation(Memory({}), load.tensors, 0.0, rank)
+            factorisation.q_factors(_decode_factors(self.p_chunks, factorisation.blank(side=0)))
+        mean_q = factorisation.blank(side=1)
+        load.vector(mean_q).write(self.chunks)
+        factorisation.write(mean_q, load.tensors)
 
 
 class Sequence:
@@ -40,58 +71,80 @@ class Sequence:
         self._layout: list[tuple[str, torch.Size, torch.dtype]] = []
         self._manifest: list[pb.TensorSpec] = []
         self._digest = b""
+        self._factored: set[str] = set()
         self._unsettled: tuple[int, Named] | None = None  # a serial that may have delivered part of E, and its U
 
-    def load(self, memory: Memory | None) -> None:
+    def restore(self, memory: Memory | None) -> None:
         self.memory, self._is_loaded, self._unsettled = memory, memory is not None, None
 
-    def run(self, call: Call, tensors: Named) -> Arrival:
-        self._describe(tensors)
+    def run(self, call: Call, load: Load) -> tuple[Outcome, Callable[[Load], None]]:
+        """Takes part in one round. Returns it, and the function that writes its mean."""
+        call.offer.digest = self.describe(load)
+        factorisation = None
         try:
-            if any(spec.kind != pb.KIND_DENSE for spec in self._manifest):
-                return self._run_powersgd(call, tensors)
-            self._memory_for(tensors)
-            mean = call.reduce(self._manifest, self._digest, TensorVector(list(tensors.values())))
-            return Arrival(mean.plan, lambda into: TensorVector(list(into.values())).write(mean.chunks))
+            memory = self._memory_for(load.tensors)
+            if call.offer.weight:  # a matrix that is not finite shows in its P, which saves a pass over it
+                require_finite({n: t for n, t in {**load.tensors, **load.exact}.items() if n not in self._factored})
+            if self._factored:
+                self._settle(call)
+                factorisation = Factorisation(memory, load.tensors, call.offer.weight, self._compression.rank)
+                outcome = self._reduce_factors(call, factorisation, load, sends_error=memory is self.memory)
+                self._commit(memory, factorisation, outcome, load)
+            else:
+                mean = call.reduce(self._manifest, load.vector({}), Offer(exact_values=load.exact_values))
+                outcome = Outcome(mean.plan, (), mean.chunks)
+        except NonFiniteError:
+            call.skip()
+            raise
         finally:
             call.withdraw()
+        return outcome, lambda into: outcome.write(into, self._compression.rank, factorisation)
 
-    def _run_powersgd(self, call: Call, tensors: Named) -> Arrival:
-        self._settle(call)
-        memory = self._memory_for(tensors)
-        factorisation = Factorisation(memory, tensors, call.weight, self._compression.rank)
-        sends_error = call.weight > 0 and memory is self.memory
-        mean = self._reduce_factors(call, factorisation, tensors, sends_error)
-        mean_q = factorisation.blank(side=1)
-        factors = TensorVector(list(mean_q.values()))
-        factors.write([chunk.cut(0, len(factors)) for chunk in mean.chunks if chunk.offset < len(factors)])
-        with self.memory_lock, uninterrupted():
-            factorisation.commit(mean_q)
-            self.memory, self._is_loaded = memory, False
+    def describe(self, load: Load) -> bytes:
+        """Brings the manifest up to date, and returns its digest."""
+        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in {**load.tensors, **load.exact}.items()]
+        if layout != self._layout:
+            rank = self._compression.rank
+            self._factored = {name for name, t in load.tensors.items() if rank and as_matrix(tuple(t.shape), rank)}
+            self._manifest = [spec for entry in layout for spec in self._specs(*entry, exact=entry[0] in load.exact)]
+            self._layout, self._digest = layout, digest_of(self._manifest)
+        return self._digest
 
-        def write(into: Named) -> None:
-            TensorVector(_second_phase(mean_q, into)).write(mean.chunks)
-            factorisation.write(mean_q, into)
+    def _specs(self, name: str, shape: torch.Size, dtype: torch.dtype, *, exact: bool) -> list[pb.TensorSpec]:
+        wire_dtype = pb.DTYPE_FLOAT32 if exact else self._compression.wire_dtype
+        factored = name in self._factored
+        return [
+            pb.TensorSpec(
+                name=name,
+                shape=shape,
+                source_dtype=SOURCE_DTYPES[dtype],
+                wire_dtype=wire_dtype,
+                kind=kind,
+                rank=self._compression.rank if factored else 0,
+            )
+            for kind in ((pb.KIND_POWERSGD_P, pb.KIND_POWERSGD_Q) if factored else (pb.KIND_DENSE,))
+        ]
 
-        return Arrival(mean.plan, write)
-
-    def _reduce_factors(self, call: Call, factorisation: Factorisation, tensors: Named, sends_error: bool) -> Mean:
-        own_p, mean_p = factorisation.p_factors(), factorisation.blank(side=0)
-        require_finite(own_p, "PowerSGD's product with tensor")
+    def _reduce_factors(self, call: Call, factorisation: Factorisation, load: Load, sends_error: bool) -> Outcome:
+        own_p = _finite(factorisation.p_factors(), load)
         while True:
-            first = call.reduce(self._manifest, self._digest, TensorVector(list(own_p.values())), swarm_pb2.PHASE_P)
-            TensorVector(list(mean_p.values())).write(first.chunks)
-            own_q = factorisation.q_factors(mean_p)
-            require_finite(own_q, "PowerSGD's product with tensor")
-            vector = TensorVector(_second_phase(own_q, tensors))
-            self._unsettled = (call.serial, factorisation.u) if sends_error else None
+            first = call.reduce(self._manifest, TensorVector(list(own_p.values())), Offer(phase=PHASE_P))
+            own_q = _finite(factorisation.q_factors(_decode_factors(first.chunks, factorisation.blank(side=0))), load)
+            offer = Offer(phase=PHASE_Q, basis=first.plan.attempt, exact_values=load.exact_values)
+            self._unsettled = (call.offer.serial, factorisation.u) if sends_error and call.offer.weight else None
             try:
-                mean = call.reduce(self._manifest, self._digest, vector, swarm_pb2.PHASE_Q, first.plan.attempt)
+                last: Mean = call.reduce(self._manifest, load.vector(own_q), offer)
             except StartAgain:
-                call.failures += 1
+                call.offer.failures += 1
                 continue
             self._unsettled = None
-            return mean
+            return Outcome(last.plan, first.chunks, last.chunks)
+
+    def _commit(self, memory: Memory, factorisation: Factorisation, outcome: Outcome, load: Load) -> None:
+        mean_q = _decode_factors(outcome.chunks, factorisation.blank(side=1))
+        with self.memory_lock, uninterrupted():
+            factorisation.commit(mean_q, unapplied=names_of(outcome.plan.step.unused, load.tensors))
+            self.memory, self._is_loaded = memory, False
 
     def _settle(self, call: Call) -> None:
         if self._unsettled is None:
@@ -103,25 +156,14 @@ class Sequence:
         self._unsettled = None
 
     def _memory_for(self, tensors: Named) -> Memory:
+        if not self._compression.rank:
+            return Memory({})
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         if self.memory is not None and self.memory.shapes == shapes:
             return self.memory
         if self.memory is not None and self._is_loaded:
             require_same_model(self.memory.shapes, shapes)
         return Memory(shapes)
-
-    def _describe(self, tensors: Named) -> None:
-        layout = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
-        if layout == self._layout:
-            return
-        rank, manifest = self._compression.rank, []
-        for name, shape, dtype in layout:
-            factored = rank and as_matrix(tuple(shape), rank)
-            for kind in (pb.KIND_POWERSGD_P, pb.KIND_POWERSGD_Q) if factored else (pb.KIND_DENSE,):
-                spec = pb.TensorSpec(name=name, shape=shape, kind=kind, rank=rank if factored else 0)
-                spec.source_dtype, spec.wire_dtype = SOURCE_DTYPES[dtype], self._compression.wire_dtype
-                manifest.append(spec)
-        self._layout, self._manifest, self._digest = layout, manifest, digest_of(manifest)
 
 
 def require_same_model(saved: Mapping[str, Shape], current: Mapping[str, Shape]) -> None:
@@ -130,6 +172,27 @@ def require_same_model(saved: Mapping[str, Shape], current: Mapping[str, Shape])
         raise MismatchError(f"The loaded state is for another model: {first_difference(there, here)}.")
 
 
-def _second_phase(q_factors: Named, tensors: Named) -> list[torch.Tensor]:
-    """The Q factors, and then all that travels dense."""
-    return [*q_factors.values(), *(tensor for name, tensor in tensors.items() if name not in q_factors)]
+def bits_of(chosen: Collection[str], names: Collection[str]) -> bytes:
+    bits = sum(1 << index for index, name in enumerate(names) if name in chosen)
+    return bits.to_bytes(-(-len(names) // 8), "little")
+
+
+def names_of(bits: bytes, names: Collection[str]) -> set[str]:
+    number = int.from_bytes(bits, "little")
+    return {name for index, name in enumerate(names) if number >> index & 1} if number else set()
+
+
+def _decode_factors(chunks: Collection[Encoded], factors: Named) -> Named:
+    """Factors stand at the start of a phase's vector."""
+    vector = TensorVector(list(factors.values()))
+    vector.write([chunk.cut(0, len(vector)) for chunk in chunks if chunk.offset < len(vector)])
+    return factors
+
+
+def _finite(factors: Named, load: Load) -> Named:
+    try:
+        require_finite(factors, "PowerSGD's product with tensor")
+    except NonFiniteError:
+        require_finite(load.tensors)  # the likelier cause, and the clearer message
+        raise
+    return factors

@@ -1,0 +1,182 @@
+"""Trees of plain values and typed tensors as bytes. Nothing in one is ever executed.
+
+A document is: the header's length (8 bytes, little-endian), the header, each tensor's and byte string's raw bytes in
+the header's order, and the SHA-256 of all that. The header is JSON: [version, tree], where the tree holds scalars as
+they are and all else as ["list" | "tuple", items], ["dict", pairs], ["bytes", length] or ["tensor", dtype, shape].
+"""
+
+import hashlib
+import json
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from averager.errors import ProtocolError
+
+VERSION = 1
+_LONGEST_HEADER = 64 * 2**20
+_SCALARS = (type(None), bool, int, float, str)
+_DTYPES = {
+    name: getattr(torch, name)
+    for name in "float64 float32 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
+}
+
+Blob = bytearray | torch.Tensor
+
+
+class NotPlain(TypeError):
+    pass
+
+
+def plain_copy(tree: Any) -> Any:
+    """A deep copy on the CPU, of nothing but what a document and `weights_only=True` can hold."""
+    if isinstance(tree, np.generic):
+        tree = tree.item()
+    if type(tree) in _SCALARS:
+        return tree
+    if isinstance(tree, torch.Tensor) and tree.layout == torch.strided and tree.dtype in _DTYPES.values():
+        return tree.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if type(tree) in (list, tuple):
+        return type(tree)(map(plain_copy, tree))
+    if type(tree) in (dict, OrderedDict, defaultdict):
+        return {plain_copy(key): plain_copy(value) for key, value in tree.items()}
+    raise NotPlain(f"a value of type {type(tree).__name__}")
+
+
+def plain_entries(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the entries that are not plain."""
+    entries = {}
+    for key, value in mapping.items():
+        with suppress(NotPlain):
+            entries[key] = plain_copy(value)
+    return entries
+
+
+class Document:
+    """The tree must not change while its bytes are being read."""
+
+    def __init__(self, tree: Any) -> None:
+        self._blobs: list[bytes | torch.Tensor] = []
+        header = json.dumps([VERSION, self._describe(tree)]).encode()
+        self._blobs.insert(0, len(header).to_bytes(8, "little") + header)
+        self.size_bytes = sum(len(blob) if isinstance(blob, bytes) else blob.nbytes for blob in self._blobs)
+
+    def parts(self, part_bytes: int) -> Iterator[bytes]:
+        digest, pending = hashlib.sha256(), bytearray()
+        for blob in self._blobs:
+            view = _raw(blob)
+            for first in range(0, len(view), part_bytes):
+                digest.update(piece := view[first : first + part_bytes])
+                pending += piece
+                if len(pending) >= part_bytes:
+                    yield bytes(pending)
+                    pending.clear()
+        yield bytes(pending) + digest.digest()
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for blob in self._blobs:
+            digest.update(_raw(blob))
+        return digest.digest()
+
+    def _describe(self, tree: Any) -> Any:
+        if isinstance(tree, torch.Tensor):
+            self._blobs.append(tree)
+            return ["tensor", str(tree.dtype).removeprefix("torch."), list(tree.shape)]
+        if isinstance(tree, bytes):
+            self._blobs.append(tree)
+            return ["bytes", len(tree)]
+        if isinstance(tree, dict):
+            return ["dict", [[self._describe(key), self._describe(value)] for key, value in tree.items()]]
+        if isinstance(tree, list | tuple):
+            return [type(tree).__name__, [self._describe(item) for item in tree]]
+        return tree
+
+
+class Reader:
+    """Reads documents from a stream of parts. `more` returns no parts at the stream's end."""
+
+    def __init__(self, more: Callable[[], list[bytes]], largest_bytes: int) -> None:
+        self._more = more
+        self._largest_bytes = largest_bytes
+        self._buffer = memoryview(b"")
+        self._digest = hashlib.sha256()
+        self._blobs: list[Blob] = []
+        self.size_bytes = self.read_bytes = 0  # of the document being read
+
+    def read(self) -> Any:
+        """Returns a tree only once it is whole and matches its hash. Byte strings come back as `bytearray`."""
+        self._digest, self._blobs, self.size_bytes, self.read_bytes = hashlib.sha256(), [], 0, 0
+        length = int.from_bytes(self._take(8), "little")
+        if length > _LONGEST_HEADER:
+            raise ProtocolError(f"a document's header has {length} bytes, and the limit is {_LONGEST_HEADER}")
+        try:
+            version, skeleton = json.loads(self._take(length))
+            if version != VERSION:
+                raise ProtocolError(f"a document has version {version!r}, and this release reads {VERSION}")
+            tree = self._build(skeleton)
+        except (ValueError, TypeError, KeyError, RecursionError, RuntimeError, OverflowError) as error:
+            raise ProtocolError(f"a document's header is malformed: {error}") from None
+        blobs, self._blobs = self._blobs, []
+        for blob in blobs:
+            self._fill(memoryview(blob) if isinstance(blob, bytearray) else _flat_bytes(blob).numpy().data)
+        if self._digest.digest() != self._take(32):
+            raise ProtocolError("a document does not match its hash")
+        return tree
+
+    def _build(self, node: Any) -> Any:
+        match node:
+            case ["tensor", str(name), list(shape)] if all(type(n) is int and n >= 0 for n in shape):
+                self._reserve(math.prod(shape) * _DTYPES[name].itemsize)
+                self._blobs.append(torch.empty(shape, dtype=_DTYPES[name], device="cpu"))
+                return self._blobs[-1]
+            case ["bytes", int(length)] if length >= 0:
+                self._reserve(length)
+                self._blobs.append(bytearray(length))
+                return self._blobs[-1]
+            case ["dict", list(pairs)]:
+                return {self._build(key): self._build(value) for key, value in pairs}
+            case ["list" | "tuple" as kind, list(items)]:
+                return (list if kind == "list" else tuple)(map(self._build, items))
+            case _ if type(node) in _SCALARS:
+                return node
+        raise ValueError("an entry is of no known kind")
+
+    def _reserve(self, size: int) -> None:
+        self.size_bytes += size
+        if self.size_bytes > self._largest_bytes:
+            raise ProtocolError(f"a document is larger than {self._largest_bytes} bytes, far beyond this model's state")
+
+    def _take(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._fill(memoryview(data))
+        return data
+
+    def _fill(self, target: memoryview) -> None:
+        while target:
+            while not self._buffer:
+                if not (parts := self._more()):
+                    raise ProtocolError("the transfer broke off")
+                self._buffer = memoryview(b"".join(parts))
+            size = min(len(target), len(self._buffer))
+            piece, self._buffer = self._buffer[:size], self._buffer[size:]
+            target[:size] = piece
+            self._digest.update(piece)
+            self.read_bytes += size
+            target = target[size:]
+
+
+def _raw(blob: bytes | torch.Tensor) -> memoryview:
+    # This may be the model's own memory, which `.numpy()` would make unresizable for good.
+    return memoryview(blob) if isinstance(blob, bytes) else np.from_dlpack(_flat_bytes(blob)).data
+
+
+def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.numel():
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)

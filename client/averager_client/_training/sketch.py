@@ -1,0 +1,50 @@
+"""A few numbers that show how far apart two trainers' weights are, without sending the weights."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+_PROJECTIONS = 4
+_ROW = 1021  # a prime, so that no layer's rows line up with it
+_ROWS_AT_ONCE = 1024
+
+
+def sketch(tensors: Iterable[torch.Tensor]) -> list[float]:
+    """The norm of all the values, and then their projections on a few fixed patterns of signs."""
+    totals: dict[torch.device, torch.Tensor] = {}
+    for index, tensor in enumerate(tensors):
+        flat = (tensor.dequantize() if tensor.is_quantized else tensor).detach().reshape(-1)
+        for part, values in enumerate(torch.split(flat, _ROW * _ROWS_AT_ONCE)):
+            own = _sketch_part(values.float(), shift=(7 * index + 131 * part) % _ROWS_AT_ONCE)
+            totals[own.device] = totals.get(own.device, 0) + own
+    squares, *projections = sum(
+        (total.cpu() for total in totals.values()), torch.zeros(1 + _PROJECTIONS, device="cpu")
+    ).tolist()
+    return [math.sqrt(squares), *projections]
+
+
+def distance(one: Sequence[float], other: Sequence[float]) -> float:
+    """Estimates the norm of the difference between two sketched sets of weights, relative to their own."""
+    gap = math.dist(one[1:], other[1:]) / math.sqrt(_PROJECTIONS)
+    return gap and gap / max(one[0], other[0], 1e-30)
+
+
+def _sketch_part(values: torch.Tensor, shift: int) -> torch.Tensor:
+    across, down = _signs(values.device)
+    if len(values) % _ROW:
+        values = torch.nn.functional.pad(values, (0, -len(values) % _ROW))
+    rows = values.view(-1, _ROW)
+    with torch.autocast(values.device.type, enabled=False):
+        projections = ((rows @ across.T) * down[shift : shift + len(rows)]).sum(dim=0)
+        return torch.cat([torch.linalg.vector_norm(values).square()[None], projections])
+
+
+@functools.cache
+def _signs(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    random = np.random.RandomState(0)  # the one stream that NumPy has frozen
+    shapes = (_PROJECTIONS, _ROW), (2 * _ROWS_AT_ONCE, _PROJECTIONS)
+    across, down = (torch.tensor(random.choice([-1, 1], shape), dtype=torch.float32, device=device) for shape in shapes)
+    return across, down
