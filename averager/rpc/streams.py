@@ -40,12 +40,27 @@ class Stream(Generic[Sent, Received]):
 class Call(Stream[Sent, Received]):
     """The client's end."""
 
+    _is_connected = False
+
+    async def send(self, message: Sent) -> None:
+        if not self._is_connected:
+            await self._connect()
+        await super().send(message)
+
     async def finish_sending(self) -> None:
         with _one_failure():
             await self._call.done_writing()
 
     def cancel(self) -> None:
         self._call.cancel()
+
+    async def _connect(self) -> None:
+        """A write that waits for the connection itself never returns if the call is cancelled meanwhile."""
+        connecting = asyncio.ensure_future(self._call.wait_for_connection())
+        self._call.add_done_callback(lambda _: connecting.cancel())
+        with _one_failure():
+            await connecting
+        self._is_connected = True
 
 
 @contextmanager
