@@ -70,6 +70,7 @@ class LocalAttachment:
         self._relay = relay
         self._desk = desk
         self._member = driver.node.member
+        self._withdrawn: dict[str, int] = {}  # the last serial of each key
         self.trainer = trainer
         with driver.acting():
             self._member.attach(trainer)
@@ -86,12 +87,14 @@ class LocalAttachment:
     async def contribute(
         self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
     ) -> Mean | pb.Refusal | None:
-        if not self.is_attached:
+        # A remote trainer's withdrawal can overtake its upload, and has then been told that nothing will count.
+        if not self.is_attached or offer.serial <= self._withdrawn.get(offer.key, -1):
             return None
         offer.trainer = self.trainer.id
         return await self._rounds.contribute(offer, manifest, source)
 
     async def withdraw(self, key: str, serial: int) -> trainer_pb2.Withdrawal:
+        self._withdrawn[key] = serial
         withdrawal = trainer_pb2.Withdrawal(
             reason=await self.reason(key),
             maybe_counted=self._member.maybe_counted(self.trainer.id, key, serial),
