@@ -1,5 +1,6 @@
 """Both ends of a lane between two peers, over gRPC."""
 
+import asyncio
 import time
 from contextlib import suppress
 
@@ -14,10 +15,12 @@ from averager.rpc.dialer import Dialer
 from averager.rpc.streams import Call, Stream, StreamClosed
 from averager.swarm.contacts import Trouble
 from averager.swarm.view import View
-from averager.tasks import Tasks
+from averager.tasks import Tasks, wait_briefly
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import peer_pb2_grpc
 from averager.v1.tensor_pb2 import Chunk
+
+_VERDICT_SECONDS = 1.0  # for a reducer's word to reach the leader, and the leader's to get here
 
 
 class Connections:
@@ -62,6 +65,7 @@ class RemoteLane:
         self._reducer = reducer
         self._call = call
         self._header: pb.UploadHeader | None = header
+        self._closed = asyncio.Event()
 
     async def send(self, chunk: Encoded) -> None:
         upload = pb.Upload()
@@ -80,6 +84,9 @@ class RemoteLane:
         except StreamClosed as error:
             if error.code == grpc.StatusCode.ABORTED:
                 raise AttemptOver from None
+            if error.code == grpc.StatusCode.INTERNAL:
+                # This replaces any status that crosses a write, ABORTED included. If it was that, a verdict is near.
+                await wait_briefly(self._closed, _VERDICT_SECONDS)
             raise LaneBroken(str(error)) from None
         if chunk is None:
             raise LaneBroken("the stream ended early")
@@ -89,6 +96,7 @@ class RemoteLane:
         await self._connections.probe(self._reducer)
 
     def close(self) -> None:
+        self._closed.set()
         self._call.cancel()
 
     async def _send_header(self) -> None:
