@@ -1,0 +1,169 @@
+"""One start of a peer: a real node, run as `averager.peer` runs it. Every message crosses as bytes."""
+
+import itertools
+import math
+from functools import partial
+
+from google.protobuf.text_format import MessageToString
+
+from averager.swarm import effects
+from averager.swarm.contacts import Cause, Trouble
+from averager.swarm.node import Node
+from averager.v1 import swarm_pb2 as pb
+from tests.simulation.exchange import Exchanges
+
+SILENCE_SECONDS = 5.0
+LINGER_SECONDS = 5.0
+
+
+class Peer:
+    def __init__(self, world, machine, me, join):
+        self.world, self.machine, self.id = world, machine, me.id
+        self.node = Node(me, join, SILENCE_SECONDS, world.clock.now)
+        self.member = self.node.member
+        self.exchanges = Exchanges(self)
+        self.trainers = {}  # by id
+        self.is_alive = True
+        self.is_leaving = False
+        self._links = {}
+        self._accepted_links = itertools.count(1)
+        self._timer_due = math.inf
+        self._waits = []
+        machine.accept = self._accept if me.address else None
+        self.after(0, self.act)
+
+    def act(self, give_input=None, *arguments):
+        """Every input to the node goes through this."""
+        if not self.is_alive:
+            return
+        self.node.advance(self.world.clock.now)
+        if give_input:
+            give_input(*arguments)
+        for effect in self.node.step():
+            self._perform(effect)
+        self._set_timer()
+        for wait in [wait for wait in self._waits if wait[0]()]:
+            self._end_wait(wait)
+
+    def after(self, seconds, action, *arguments):
+        self.machine.after(seconds, lambda: self.is_alive and action(*arguments))
+
+    def until(self, condition, action, timeout_seconds=None):
+        """Acts once a condition on the node holds, or the time is up."""
+        wait = condition, action
+        self._waits.append(wait)
+        if condition():
+            self._end_wait(wait)
+        elif timeout_seconds is not None:
+            self.after(timeout_seconds, self._end_wait, wait)
+
+    def kill(self):
+        self.is_alive, self.machine.accept = False, None
+        for socket in list(self.machine.sockets):
+            socket.die()
+
+    def close(self, then):
+        """Lingers until others have what they need, which includes word of its trainers' departure."""
+
+        def is_done():
+            noted = not any(trainer.leaving for trainer in self.member.trainers.values())
+            return (self.member.is_idle and noted) or self.node.is_stranded
+
+        def stop():
+            self.act(self.node.leave)
+            self.is_alive, self.machine.accept = False, None
+            for socket in list(self.machine.sockets):
+                socket.close()
+            then()
+
+        self.is_leaving = True
+        self.act(self.member.leave)
+        self.until(is_done, stop, LINGER_SECONDS)
+
+    def greet(self, address, greeting, timeout_seconds, on_answer):
+        socket = self.world.network.dial(self.machine, address, ("greet", greeting.SerializeToString()))
+        answered = False
+
+        def answer_once(answer):
+            nonlocal answered
+            if not answered and self.is_alive:
+                answered = True
+                socket.cancel()
+                on_answer(answer)
+
+        socket.on_message = lambda data: answer_once(pb.Greeting.FromString(data))
+        socket.on_closed = partial(answer_once, Trouble(Cause.PORT, "nothing listens on that port"))
+        self.after(timeout_seconds, answer_once, Trouble(Cause.PORT, f"no answer in {timeout_seconds:g} s"))
+
+    def _end_wait(self, wait):
+        if wait in self._waits:
+            self._waits.remove(wait)
+            self.after(0, wait[1])
+
+    def _set_timer(self):
+        if self.node.role is not None and self.node.deadline < self._timer_due:
+            self._timer_due = self.node.deadline
+            self.after(max(self._timer_due - self.world.clock.now, 0.001), self._tick, self._timer_due)
+
+    def _tick(self, due):
+        if due == self._timer_due:
+            self._timer_due = math.inf
+            self.act()
+
+    def _perform(self, effect):
+        world = self.world
+        match effect:
+            case effects.Send(link, message):
+                self._send(link, message)
+            case effects.HangUp(link):
+                if socket := self._links.pop(link, None):
+                    socket.close()
+            case effects.Dial(link, address):
+                self._open(link, world.network.dial(self.machine, address, ("follow",)), pb.Order, self.node.on_order)
+            case effects.Greet(address, greeting, timeout_seconds):
+                on_answer = partial(self._on_answer, address, greeting.callee)
+                self.greet(address, greeting, timeout_seconds, on_answer)
+            case effects.StartExchange(plan):
+                self.exchanges.start(plan)
+            case effects.EndExchange(plan, commit):
+                self.exchanges.end(plan, commit)
+            case effects.Refuse(refusal):
+                if trainer := self.trainers.get(refusal.trainer):
+                    trainer.on_refusal(refusal)
+            case effects.WriteOff(peer):
+                world.guarantees.on_write_off(self, world.peers[peer])
+                self.exchanges.disconnect(peer)
+            case effects.Note(text):
+                world.log(self.machine.name, text)
+
+    def _send(self, link, message):
+        if socket := self._links.get(link):
+            socket.send(message.SerializeToString())
+            if self.world.traces_messages:
+                text = MessageToString(message, as_one_line=True)
+                self.world.log(self.machine.name, f"    → {socket.other.machine.name}: {text}")
+            self.world.reach(message.WhichOneof("kind"), self.machine)
+
+    def _on_answer(self, address, callee, answer):
+        self.act(self.node.on_answer, address, answer, callee)
+
+    def _open(self, link, socket, message_type, deliver):
+        def on_closed():
+            self._links.pop(link, None)
+            self.act(self.node.on_closed, link)
+
+        self._links[link] = socket
+        socket.on_message = lambda data: self.act(deliver, link, message_type.FromString(data))
+        socket.on_closed = on_closed
+
+    def _accept(self, socket, header):
+        match header:
+            case "greet", data:
+                self.act(self._answer, socket, pb.Greeting.FromString(data))
+            case ("follow",):
+                self._open(next(self._accepted_links), socket, pb.Notice, self.node.on_notice)
+            case "reduce", attempt, sender:
+                self.exchanges.serve(socket, attempt, sender)
+
+    def _answer(self, socket, greeting):
+        socket.send(self.node.on_greeting(greeting).SerializeToString())
