@@ -1,0 +1,4 @@
+"""Three processes train one small language model together: `python -m averager_client.demo`.
+
+The loop in `_trainer.py` is the part to read. Nothing here is public API.
+"""
