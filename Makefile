@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint proto bench
+.PHONY: demo test simulate lint proto bench bench-quality
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
 
 test: lint
 	$(BIN)/pytest
+
+# A failure prints its seed, and how to replay it. For other seeds: make simulate SEEDS=1000 FIRST=100000
+SEEDS ?= 100000
+FIRST ?= 0
+simulate: .venv/installed
+	$(BIN)/python -m tests.simulation --seeds $(SEEDS) --first $(FIRST)
 
 lint: .venv/installed-dev .venv-proto/installed
 	$(BIN)/ruff check
@@ -22,6 +28,10 @@ proto: .venv-proto/installed
 # Needs root. For less than everything: make bench ARGS="--systems averager --rows large tiny"
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.rounds $(ARGS)
+
+bench-quality: .venv/installed-dev
+	$(BIN)/python $(PIP) matplotlib
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
