@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 import torch
@@ -32,3 +33,11 @@ def any_swarm(request):
     swarm = Swarm(remote=request.param == "remote")
     yield swarm
     swarm.close()
+
+
+@pytest.fixture
+def dead_address():
+    """A loopback port that refuses connections. It stays bound, so that no other process can take it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"

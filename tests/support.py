@@ -6,9 +6,12 @@ import socket
 import threading
 import time
 
+import pytest
+import torch
+
 from averager.peer.peer import Peer
 from averager.settings import peer_settings
-from averager_client import Averager, _background
+from averager_client import Averager, PeerError, RoundTimeout, _background
 
 # Only a test that is about to fail waits this long, so it can be generous to a busy machine.
 DEADLINE_SECONDS = 60.0
@@ -56,9 +59,9 @@ class Swarm:
         return {"join": [member.address for member in (*self._servers, *self._trainers) if member.address]}
 
     def _has_settled(self, newcomer):
-        present = [averager for averager in self._trainers if not averager._closed]
+        present = sum(map(_is_open, self._trainers))
         status = newcomer.status()
-        return status["leader"] and sum(len(run["trainers"]) for run in status["runs"].values()) >= len(present)
+        return status["leader"] and sum(len(run["trainers"]) for run in status["runs"].values()) >= present
 
 
 class Server:
@@ -70,6 +73,14 @@ class Server:
         if peer := self._peer:
             self._peer = None
             on_peer_loop(peer.close())
+
+
+def _is_open(averager):
+    try:
+        averager.status()
+    except PeerError:
+        return False
+    return True
 
 
 def on_peer_loop(coroutine):
@@ -118,3 +129,32 @@ def free_address():
     """A loopback address on which nothing listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_until_offered(averager, count=1):
+    """Waits until the leader holds a waiting call from that many trainers."""
+
+    def waiting():
+        return [t for run in averager.status()["runs"].values() for t in run["trainers"] if t["waiting"]]
+
+    wait_until(lambda: len(waiting()) >= count, f"{count} trainer(s) wait for a round")
+
+
+def wait_until_told(averager, *phrases):
+    """Lets brief calls time out until the message holds the phrases: the reason may still be on its way."""
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while True:
+        with pytest.raises(RoundTimeout) as caught:
+            averager.average([torch.ones(1)], timeout=0.15)
+        if all(phrase in str(caught.value) for phrase in phrases):
+            return
+        assert time.monotonic() < deadline, f"expected {phrases}, and was told: {caught.value}"
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def filled(*values, shape=(3,), dtype=torch.float32):
+    """One tensor for each value."""
+    return [torch.full(shape, value, dtype=dtype) for value in values]
