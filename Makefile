@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test simulate lint proto bench bench-quality
+.PHONY: demo test simulate lint proto bench bench-quality chaos
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
@@ -32,6 +32,10 @@ bench: .venv-bench/installed
 bench-quality: .venv/installed-dev
 	$(BIN)/python $(PIP) matplotlib
 	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+# Needs root, and ten minutes. For fewer: make chaos ARGS="--minutes 2"
+chaos: .venv/installed-dev
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
