@@ -96,6 +96,7 @@ class Leader:
         match notice.WhichOneof("kind"):
             case "report":
                 follower.report = notice.report
+                self._view.ledger.merge(notice.report.ledger)
             case "manifest":
                 self._tools.manifests.on_page(follower.info.id, notice.manifest)
             case "rival":

@@ -42,6 +42,7 @@ class Member:
         self._sent: dict[Slot, int] = {}  # the last serial whose chunks left, until its mean is delivered
         self._deserted_at: dict[str, float] = {}
         self._leaving = False
+        self._ledger_is_news = False
         self._tallies: dict[str, Tally] = {}
         self.changed = False  # since the last report
 
@@ -49,6 +50,8 @@ class Member:
 
     def attach(self, trainer: pb.Trainer) -> None:
         self.trainers[trainer.id] = trainer
+        # One that outlived its server may be the only witness of its last rounds.
+        self._ledger_is_news |= any(entry.trainer == trainer.id for entry in self._view.ledger)
         self.changed = True
 
     def pause(self, trainer: str, paused: bool) -> None:
@@ -164,7 +167,9 @@ class Member:
             offers=[pending.offer for pending in self._pending.values()],
             attempts=[held.progress for held in self._held.values()],
             leaving=self._leaving,
+            ledger=self._view.ledger if self._ledger_is_news else (),
         )
+        self._ledger_is_news = False
         for offer in report.offers:
             if self.is_unsettled(offer.trainer, offer.key):
                 offer.state = pb.OFFER_STATE_PLANNED

@@ -674,6 +674,7 @@ class Report(google.protobuf.message.Message):
     OFFERS_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    LEDGER_FIELD_NUMBER: builtins.int
     @property
     def trainers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trainer]:
         """Those that it hosts."""
@@ -685,6 +686,9 @@ class Report(google.protobuf.message.Message):
         """Every attempt that it was planned into and has no verdict on."""
     leaving: builtins.bool
     """It is shutting down and wants no more shares."""
+    @property
+    def ledger(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Counted]:
+        """As in Hello. Only when a trainer has just come back, with commits of its own."""
     def __init__(
         self,
         *,
@@ -692,8 +696,9 @@ class Report(google.protobuf.message.Message):
         offers: collections.abc.Iterable[global___Offer] | None = ...,
         attempts: collections.abc.Iterable[global___Progress] | None = ...,
         leaving: builtins.bool = ...,
+        ledger: collections.abc.Iterable[global___Counted] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempts", b"attempts", "leaving", b"leaving", "offers", b"offers", "trainers", b"trainers"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempts", b"attempts", "leaving", b"leaving", "ledger", b"ledger", "offers", b"offers", "trainers", b"trainers"]) -> None: ...
 
 global___Report = Report
 
