@@ -19,6 +19,10 @@ from averager.v1.tensor_pb2 import DTYPE_FLOAT32
 
 logger = logging.getLogger(__name__)
 
+# Lanes are looked at twice a heartbeat. A probe costs a TLS handshake, on links that may well be full already.
+_LOOKS_BEFORE_PROBE = 4
+_LOOKS_BETWEEN_PROBES = 12
+
 
 class Observer(Protocol):
     def staged(self, exchange: "Exchange") -> None: ...
@@ -39,6 +43,7 @@ class _Route:
     ranges: list[tuple[int, int]]
     meter: FlowMeter
     mean: list[Encoded] = field(default_factory=list)
+    still_looks: int = 0  # since the last chunk arrived
 
 
 class Exchange:
@@ -116,6 +121,7 @@ class Exchange:
             route.meter.arrived(ready_seconds)
             require_range(chunk, expected)
             route.mean.append(chunk)
+            route.still_looks = 0
         if not self._over.is_set() and all(len(r.mean) == len(r.ranges) for r in self._routes):
             self._observer.staged(self)
 
@@ -123,18 +129,15 @@ class Exchange:
         """Slow is not dead, so there is no transfer timeout. A lane that stands still is probed instead."""
         if self._contributes and not self.plan.shares:
             self._observer.staged(self)  # the tensors are all empty
-        seen: dict[str, int] = {}
-        probes: dict[str, asyncio.Task[None]] = {}
         while True:
             await wait_briefly(self._over, heartbeat_seconds / 2)
             if self._over.is_set():
                 return
             self._observer.measured(self)
             for route in self._routes:
-                still = seen.get(route.reducer) == len(route.mean) < len(route.ranges)
-                seen[route.reducer] = len(route.mean)
-                if still and (route.reducer not in probes or probes[route.reducer].done()):
-                    probes[route.reducer] = tasks.spawn(self._guard(route, self._probe(route)))
+                route.still_looks += len(route.mean) < len(route.ranges)
+                if route.still_looks % _LOOKS_BETWEEN_PROBES == _LOOKS_BEFORE_PROBE:
+                    tasks.spawn(self._guard(route, self._probe(route)))
 
     def _on_bad_upload(self, sender: str, error: Exception) -> None:
         self._observer.failed(self, f"the chunks of peer {sender} could not be summed: {error}", "")
