@@ -10,8 +10,9 @@ E is the trainer's own residual: subtracting the swarm's mean instead would let 
 data. It is stored divided by the weight that made it, so that no weight can overflow it.
 """
 
+import functools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,7 @@ from averager.vector import padded
 Shape = tuple[int, ...]
 
 _SMALLEST_BATCH = 2**20  # values. A batch may always be as large as the largest matrix.
+_BAND = 2**18  # values
 _LARGEST_ERROR = 1e32  # leaves room for products in float32, so that no gradient can poison E
 _PERTURBATION = 1e-8  # far above float64's rounding, and below float32's
 
@@ -91,10 +93,9 @@ class Factorisation:
                 continue
             is_huge = _stack(self._own_q, batch).abs().max() > _LARGEST_ERROR
             for name in batch:
-                error = self._add_error(name, out=memory.errors.get(name))
-                if name not in unapplied:
-                    error.addmm_(self.u[name], self._own_q[name].T, alpha=-1)
-                memory.errors[name] = error.clamp_(-_LARGEST_ERROR, _LARGEST_ERROR) if is_huge else error
+                self._keep_residual(name, applied=name not in unapplied)
+                if is_huge:
+                    memory.errors[name].clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
         memory.weight = self._weight or memory.weight
         self._tensors = {}
 
@@ -102,7 +103,8 @@ class Factorisation:
         for name, u in self.u.items():
             tensor, q = tensors[name], mean_q[name].to(u.device)
             if tensor.dtype == torch.float32 and tensor.is_contiguous():
-                torch.mm(u, q.T, out=tensor.view(self._matrices[name]))
+                for rows, u_rows in _bands(tensor.view(self._matrices[name]), u):
+                    torch.mm(u_rows, q.T, out=rows)
             else:
                 store(torch.mm(u, q.T, out=self._workspace([name], u.device)[0]).view(tensor.shape), tensor)
         self._scratch.clear()
@@ -118,20 +120,25 @@ class Factorisation:
         """M for a batch. It is built anew each time, since keeping it would cost a second error buffer."""
         corrected = self._workspace(batch, self._device(batch))
         for name, matrix in zip(batch, corrected, strict=True):
-            self._add_error(name, out=matrix)
+            gradient, error = self._tensors[name], self._memory.errors.get(name)
+            if error is None:
+                matrix.view(gradient.shape).copy_(gradient)
+            else:
+                self._add_error(gradient, error, out=matrix)
         return corrected
 
-    def _add_error(self, name: str, out: torch.Tensor | None) -> torch.Tensor:
-        """One M, in `out`, which may be the error buffer itself."""
-        gradient, error = self._tensors[name], self._memory.errors.get(name)
-        if out is None:
-            out = torch.empty(self._matrices[name], dtype=torch.float32, device=gradient.device)
-        if error is None:
-            out.view(gradient.shape).copy_(gradient)
-        else:
-            ratio = self._memory.weight / self._weight
-            torch.add(gradient.float(), error.view(gradient.shape), alpha=ratio, out=out.view(gradient.shape))
-        return out
+    def _keep_residual(self, name: str, *, applied: bool) -> None:
+        gradient, errors = self._tensors[name], self._memory.errors
+        if name not in errors:
+            errors[name] = torch.zeros(self._matrices[name], dtype=torch.float32, device=gradient.device)
+        for error_rows, gradient_rows, u_rows in _bands(errors[name], gradient, self.u[name]):
+            self._add_error(gradient_rows, error_rows, out=error_rows)
+            if applied:
+                error_rows.addmm_(u_rows, self._own_q[name].T, alpha=-1)
+
+    def _add_error(self, gradient: torch.Tensor, error: torch.Tensor, *, out: torch.Tensor) -> None:
+        ratio = self._memory.weight / self._weight
+        torch.add(gradient.float(), error.view(gradient.shape), alpha=ratio, out=out.view(gradient.shape))
 
     def _bases(self, batch: Sequence[str]) -> torch.Tensor:
         if batch[0] in self._memory.bases:
@@ -167,10 +174,21 @@ def orthonormalise(factors: torch.Tensor) -> torch.Tensor:
     """
     columns = factors.to("cpu", torch.float64)
     columns = columns / columns.norm(dim=-2, keepdim=True).clamp_(min=1e-300)
-    noise = np.random.RandomState(0).uniform(-1, 1, columns.shape[-2:])  # the one stream that NumPy has frozen
-    q, r = torch.linalg.qr(columns + torch.from_numpy(noise) * (_PERTURBATION / math.sqrt(len(noise))))
+    q, r = torch.linalg.qr(columns + _perturbation(*columns.shape[-2:]))
     signs = r.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) >= 0
     return torch.where(signs, q, -q).to(torch.float32).contiguous()
+
+
+@functools.lru_cache(maxsize=256)
+def _perturbation(rows: int, columns: int) -> torch.Tensor:
+    noise = np.random.RandomState(0).uniform(-1, 1, (rows, columns))  # the one stream that NumPy has frozen
+    return torch.from_numpy(noise * (_PERTURBATION / math.sqrt(rows)))
+
+
+def _bands(matrix: torch.Tensor, *alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """The same few rows of each tensor at a time, so that on a CPU a second pass finds them in cache."""
+    rows = max(_BAND // matrix.shape[1], 1) if matrix.is_cpu else len(matrix)
+    return zip(*(torch.split(tensor, rows) for tensor in (matrix, *alike)), strict=True)
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
