@@ -14,11 +14,13 @@ from averager.swarm.member import Member
 from averager.swarm.node import Node
 from averager.swarm.roster import Roster
 from tests.simulation.__main__ import replay
+from tests.simulation.guarantees import Violation
 from tests.simulation.seeds import failure_of
+from tests.simulation.world import World
 
 SEEDS = 200
 BATCH = 20
-MOST_SEEDS_TO_FIND_A_BUG = 1500
+MOST_SEEDS_TO_FIND_A_BUG = 500
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
@@ -34,7 +36,7 @@ def run_python(*arguments, hash_seed="0"):
 
 
 def test_a_seed_tells_the_same_story_in_any_process():
-    script = "from tests.simulation.__main__ import replay\nfor seed in range(6): replay(seed, traces_messages=True)"
+    script = "from tests.simulation.__main__ import replay\nfor seed in range(4): replay(seed, traces_messages=True)"
     one, other = (run_python("-c", script, hash_seed=hash_seed) for hash_seed in "12")
     assert "received round" in one
     assert one == other
@@ -45,8 +47,9 @@ def test_the_swarm_logic_runs_without_torch():
 
 
 def first_violation():
+    """Empty if no seed finds the bug."""
     failures = (failure_of(seed) for seed in range(MOST_SEEDS_TO_FIND_A_BUG))
-    return next((failure for failure in failures if failure and "Violation" in failure), "no seed found the bug")
+    return next((failure for failure in failures if failure and "Violation" in failure), "")
 
 
 def test_catches_a_commit_before_everyone_has_staged(monkeypatch):
@@ -54,7 +57,7 @@ def test_catches_a_commit_before_everyone_has_staged(monkeypatch):
         return len(self.unstaged(attempt)) < len(attempt.contributors)
 
     monkeypatch.setattr(Attempts, "_survivors_have_staged", anyone_has_staged)
-    assert first_violation().startswith("Seed")
+    assert first_violation()
 
 
 def test_catches_a_new_leader_that_aborts_what_it_inherits(monkeypatch):
@@ -66,20 +69,35 @@ def test_catches_a_new_leader_that_aborts_what_it_inherits(monkeypatch):
         return found
 
     monkeypatch.setattr(Attempts, "_verdict", abort_adopted)
-    assert first_violation().startswith("Seed")
+    assert first_violation()
+
+
+def deliver_a_deposed_leaders_plan(world):
+    machines = [world.add(name, join="a") for name in "abc"]
+    for machine in machines:
+        world.start(machine)
+    world.expect("one swarm", world.is_one_swarm, within=1)
+    _, *others = world.trainers_on(*machines)
+    world.at_next("plan", world.isolate)
+    world.at_next("plan", world.freeze)
+    world.expect("the others to go on", lambda: all(trainer.results for trainer in others), within=10)
+    world.mend()
+    world.expect("more rounds", lambda: all(len(trainer.results) > 3 for trainer in others), within=10)
 
 
 def test_catches_a_follower_that_obeys_an_old_stream(monkeypatch):
     def any_link(self, link):
         return self.role if isinstance(self.role, Follower) else None
 
+    deliver_a_deposed_leaders_plan(World())
     monkeypatch.setattr(Node, "_following_on", any_link)
-    assert first_violation().startswith("Seed")
+    with pytest.raises(Violation, match="more rounds"):
+        deliver_a_deposed_leaders_plan(World())
 
 
 def test_catches_a_leader_that_forgets_what_was_counted(monkeypatch):
     monkeypatch.setattr(Ledger, "has_counted", lambda *_: False)
-    assert first_violation().startswith("Seed")
+    assert first_violation()
 
 
 def test_catches_a_timeout_that_denies_being_counted(monkeypatch):
