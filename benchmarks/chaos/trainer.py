@@ -19,7 +19,7 @@ from benchmarks.chaos.processes import LONGEST_WAIT_S, Place, Process
 
 CALL_TIMEOUT_S = 30
 LOW_RANK = "low-rank"  # The key whose tensors include a matrix. On any other, PowerSGD finds nothing to factor.
-VALUES = 2**18  # Enough for eight peers to reduce several chunks each.
+VALUES = 2**18  # Enough for eight peers to get a share each.
 
 
 class Trainer:

@@ -1,0 +1,126 @@
+"""Code that runs inside a victim. Each trap wraps product methods, and signals its own process at one phase.
+
+Nothing else signals a victim, so its state proves that the phase was reached.
+"""
+
+import signal
+import threading
+import time
+
+from averager.compression.powersgd import Factorisation
+from averager.compression.vectors import TensorVector
+from averager.exchange.reduction import Reduction
+from averager.swarm.effects import Send
+from averager.swarm.leader import Leader
+from averager.swarm.member import Member
+from averager.swarm.node import Node
+from averager.swarm.view import View
+from averager.v1.swarm_pb2 import PHASE_Q
+
+
+def before(owner, method, action, when=lambda *arguments: True):
+    """Runs `action` once, ahead of the first call whose arguments satisfy `when`."""
+    original = getattr(owner, method)
+
+    def wrapper(self, *arguments):
+        if when(*arguments):
+            setattr(owner, method, original)
+            action()
+        return original(self, *arguments)
+
+    setattr(owner, method, wrapper)
+
+
+def ready(strike):
+    """Its offer is planned, and it has sent no chunk."""
+    before(Member, "on_order", strike, when=lambda order: order.HasField("plan"))
+
+
+def mid_exchange(strike):
+    """Chunks of its share have been summed, and nobody has them all."""
+    before(Reduction, "mean", strike, when=lambda index: index == 2)
+
+
+def staged(strike):
+    """It holds the whole mean, and has told nobody."""
+    before(Member, "staged", strike)
+
+
+def committed(strike):
+    """For a follower: the commit has just reached it."""
+    before(Member, "on_order", strike, when=lambda order: order.verdict.commit)
+
+
+def half_committed(strike):
+    """For a leader: one follower has acted on the commit, and the other will never get it."""
+    commits, step = [], Node.step
+
+    def step_with_one_commit(node):
+        effects = step(node)
+        commits.extend(effect for effect in effects if isinstance(effect, Send) and _is_commit(effect.message))
+        muted = [commit.link for commit in commits[1:]]
+        return [effect for effect in effects if not (isinstance(effect, Send) and effect.link in muted)]
+
+    def has_acted(link, notice):
+        return commits and link == commits[0].link and notice.HasField("report") and not notice.report.attempts
+
+    def unmute_and_strike():
+        Node.step = step
+        strike()
+
+    Node.step = step_with_one_commit
+    before(Leader, "on_notice", unmute_and_strike, when=has_acted)
+
+
+def between_p_and_q(strike):
+    before(Factorisation, "q_factors", strike)
+
+
+def in_q(strike):
+    before(Member, "on_order", lambda: mid_exchange(strike), when=lambda order: order.plan.phase == PHASE_Q)
+
+
+def mid_upload(strike):
+    """For an attached trainer: its server has only the start of its tensors."""
+    before(TensorVector, "read", strike, when=lambda start, stop: start > 0)
+
+
+def arm(trainer, trap, number):
+    trap(lambda: signal.raise_signal(number))
+
+
+def arm_cut(trainer, trap, host):
+    trap(host.cut)
+
+
+def shift_wall_clock(trainer, seconds):
+    true_time, true_time_ns = time.time, time.time_ns
+    time.time = lambda: true_time() + seconds
+    time.time_ns = lambda: true_time_ns() + seconds * 10**9
+
+
+def hog_the_interpreter(trainer):
+    def spin():
+        while True:
+            pass
+
+    threading.Thread(target=spin, daemon=True).start()
+
+
+def watch_roster(trainer):
+    """Status does not tell a reachable peer from one that is not checked yet, and so gets no share."""
+    set_roster = View.set_roster
+
+    def set_and_keep(view, peers):
+        set_roster(view, peers)
+        trainer.roster = view.roster
+
+    View.set_roster = set_and_keep
+
+
+def has_dialled_back(trainer):
+    return all(peer.reachability for peer in trainer.roster.values())
+
+
+def _is_commit(message):
+    return hasattr(message, "verdict") and message.verdict.commit
