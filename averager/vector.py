@@ -2,10 +2,19 @@
 
 from collections.abc import Iterator
 
+from averager.v1 import tensor_pb2 as pb
+
 # Values that share one scale. No block spans two tensors, so a huge tensor cannot flush its neighbour.
 BLOCK = 256
 # 1 MiB of float32: converted while still in cache, and well under gRPC's message limit.
 LARGEST_CHUNK = 1024 * BLOCK
+
+SCALED_DTYPES = (pb.DTYPE_FLOAT16, pb.DTYPE_INT8)
+_VALUE_BYTES = {pb.DTYPE_FLOAT32: 4, pb.DTYPE_FLOAT16: 2, pb.DTYPE_BFLOAT16: 2, pb.DTYPE_INT8: 1}
+
+
+def encoded_size(values: int, dtype: pb.Dtype.ValueType) -> int:
+    return values * _VALUE_BYTES[dtype] + (4 * values // BLOCK if dtype in SCALED_DTYPES else 0)
 
 
 def padded(values: int) -> int:

@@ -8,7 +8,7 @@ import torch
 
 from averager.errors import ProtocolError
 from averager.v1 import tensor_pb2 as pb
-from averager.vector import BLOCK
+from averager.vector import BLOCK, SCALED_DTYPES
 
 # Anything larger rounds to infinity in some codec.
 LARGEST_VALUE = torch.finfo(torch.bfloat16).max
@@ -19,7 +19,6 @@ _STORAGE = {
     pb.DTYPE_BFLOAT16: torch.bfloat16,
     pb.DTYPE_INT8: torch.int8,
 }
-_SCALED = (pb.DTYPE_FLOAT16, pb.DTYPE_INT8)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _EXPONENT_BITS = 0x7F800000
 
@@ -39,7 +38,7 @@ class Encoded:
         if encoded.dtype not in _STORAGE:
             raise ProtocolError(f"a chunk states dtype {encoded.dtype}, which is no wire dtype")
         blocks, rest = divmod(len(encoded.values), BLOCK * _STORAGE[encoded.dtype].itemsize)
-        if rest or not blocks or len(encoded.scales) != (4 * blocks if encoded.dtype in _SCALED else 0):
+        if rest or not blocks or len(encoded.scales) != (4 * blocks if encoded.dtype in SCALED_DTYPES else 0):
             raise ProtocolError(
                 f"a chunk of {pb.Dtype.Name(encoded.dtype)} has {len(encoded.values)} bytes of values and "
                 f"{len(encoded.scales)} of scales, which do not make whole blocks"
@@ -72,13 +71,9 @@ class Encoded:
         return len(self.values) + len(self.scales)
 
 
-def encoded_size(values: int, dtype: pb.Dtype.ValueType) -> int:
-    return values * _STORAGE[dtype].itemsize + (4 * values // BLOCK if dtype in _SCALED else 0)
-
-
 def encode(values: torch.Tensor, dtype: pb.Dtype.ValueType, offset: int = 0) -> Encoded:
     """Encodes whole blocks of float32 on their own device, and leaves them unchanged."""
-    if dtype not in _SCALED:
+    if dtype not in SCALED_DTYPES:
         return Encoded(offset, dtype, _to_bytes(values.to(_STORAGE[dtype])), b"")
     blocks = values.view(-1, BLOCK)
     scaled = blocks.abs()

@@ -69,7 +69,7 @@ class Exchange:
             own = self.reduction if share.peer == self._me else None
             lane = OwnLane(own, self._me) if own else open_lane(share.peer)
             ranges = share_ranges(self.plan, share)
-            route = _Route(share.peer, lane, ranges, FlowMeter(share.peer, len(ranges)))
+            route = _Route(share.peer, lane, ranges, FlowMeter(share.peer, len(ranges), is_upload=False))
             self._routes.append(route)
             tasks.spawn(self._guard(route, self._upload(route)))
             tasks.spawn(self._guard(route, self._download(route)))
@@ -92,7 +92,7 @@ class Exchange:
     def flows(self) -> list[pb.Flow]:
         uploads = self.reduction.meters.values() if self.reduction else ()
         means = [route.meter for route in self._routes if route.reducer != self._me]
-        return [m.flow(sender_is_ready=True) for m in uploads] + [m.flow(sender_is_ready=False) for m in means]
+        return [meter.flow() for meter in (*uploads, *means)]
 
     async def _upload(self, route: _Route) -> None:
         for start, stop in route.ranges if self._parts else ():

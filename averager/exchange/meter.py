@@ -6,7 +6,8 @@ from averager.v1 import swarm_pb2 as pb
 
 
 class FlowMeter:
-    def __init__(self, sender: str, chunks: int) -> None:
+    def __init__(self, sender: str, chunks: int, *, is_upload: bool) -> None:
+        self._is_upload = is_upload
         self._sender = sender
         self._chunks = chunks
         self._arrived = 0
@@ -24,9 +25,9 @@ class FlowMeter:
         self._arrived += 1
         self._waiting_since = None
 
-    def flow(self, *, sender_is_ready: bool) -> pb.Flow:
-        """If the sender is sure to have the next chunk, that one counts as arriving now at the earliest."""
+    def flow(self) -> pb.Flow:
+        """An uploader always has its next chunk ready, so that one counts as arriving now at the earliest."""
         arrived, seconds = self._arrived, self._seconds
-        if sender_is_ready and self._waiting_since is not None:
+        if self._is_upload and self._waiting_since is not None:
             arrived, seconds = arrived + 1, seconds + time.monotonic() - self._waiting_since
-        return pb.Flow(sender=self._sender, fraction=arrived / self._chunks, seconds=seconds)
+        return pb.Flow(sender=self._sender, fraction=arrived / self._chunks, seconds=seconds, is_upload=self._is_upload)

@@ -44,7 +44,7 @@ class PeerService:
         stream: Stream[swarm_pb2.Order, swarm_pb2.Notice] = Stream(context)
         with suppress(StreamClosed):
             if (first := await stream.receive()) is not None:
-                await require_identity(context, identity, first.hello.peer.id)
+                await require_identity(context, identity, first.hello.carrier or first.hello.peer.id)
                 await self._driver.serve_follower(stream, first)
 
     async def Reduce(self, _: object, context: Context) -> None:

@@ -39,7 +39,7 @@ class Relay:
         elif can_lead(host) and not wish.via_leader:
             self._tasks.spawn(pull(self._dialer, view.address_of(host), wish, pipe))
         elif isinstance(role, Follower):
-            self._tasks.spawn(pull(self._dialer, view.address_of(role.leader), wish, pipe))
+            self._tasks.spawn(pull(self._dialer, role.address, wish, pipe))
         elif isinstance(role, Leader) and (follower := role.roster.followers.get(host.id)):
             self.expect(wish.ticket, pipe)
             with self._driver.acting():
@@ -75,7 +75,6 @@ class Relay:
 
     def _on_leaders_wish(self, effect: effects.PassWish) -> None:
         if isinstance(role := self._node.role, Follower):
-            view = self._node.view
-            pipe = Pipe(view.silence_seconds)
+            pipe = Pipe(self._node.view.silence_seconds)
             self._hand_over(effect.wish, pipe)
-            self._tasks.spawn(push(self._dialer, view.address_of(role.leader), effect.wish.ticket, pipe))
+            self._tasks.spawn(push(self._dialer, role.address, effect.wish.ticket, pipe))

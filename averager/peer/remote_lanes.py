@@ -125,7 +125,7 @@ async def serve_lane(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sen
 async def _read_uploads(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sender: str, owed: int) -> None:
     if not owed:
         return
-    meter = reduction.meters[sender] = FlowMeter(sender, owed)
+    meter = reduction.meters[sender] = FlowMeter(sender, owed, is_upload=True)
     try:
         for _ in range(owed):
             meter.start_waiting()

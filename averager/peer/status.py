@@ -20,10 +20,11 @@ class StatusDesk:
         node, view = self._node, self._node.view
         status = None
         if isinstance(node.role, Follower) and view.leadership and not forwarded:
+            request = pb.StatusRequest(forwarded=not node.role.is_tunnelled)
             with suppress(StreamClosed):
-                async with self._dialer.channel(view.address_of(node.role.leader)) as channel:
+                async with self._dialer.channel(node.role.address) as channel:
                     method = peer_pb2_grpc.PeerServiceStub(channel).GetStatus
-                    status = await unary(method, pb.StatusRequest(forwarded=True), view.silence_seconds / 2)
+                    status = await unary(method, request, view.silence_seconds / 2)
         status = status or status_of(node)
         status.asked = view.me.id
         status.troubles[:] = node.troubles()

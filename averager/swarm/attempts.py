@@ -5,7 +5,7 @@ survivor has failed, or when a peer is gone and a survivor still lacks chunks. T
 leader's own attempts and for those that it adopts from an earlier one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from averager.swarm.crawl import find_crawler
@@ -75,8 +75,7 @@ class Attempts:
         view = self._view
         if attempt.crawl_tolerated or not view.reached(attempt.opened_at + 3 * view.heartbeat_seconds):
             return
-        flows = {peer: progress.flows for peer, progress in self._progress(attempt).items()}
-        crawl = find_crawler(flows, max(patience_seconds, view.silence_seconds))
+        crawl = find_crawler(self._flows(attempt), max(patience_seconds, view.silence_seconds))
         if crawl is None or not can_spare(crawl.peer):
             return
         attempt.crawl_tolerated = self._penalties.tolerates_crawl(crawl.peer, crawl.seconds_left)
@@ -140,12 +139,18 @@ class Attempts:
         holders = (peer for peer in attempt.participants if peer in attempt.holders)
         return {peer: found for peer in holders if (found := followers[peer].progress(attempt_id)) is not None}
 
+    def _flows(self, attempt: Attempt) -> dict[str, Iterable[pb.Flow]]:
+        return {peer: progress.flows for peer, progress in self._progress(attempt).items()}
+
     def _end(self, attempt: Attempt, verdict: pb.Verdict) -> None:
         plan = attempt.plan
         del self.open[plan.attempt]
         if verdict.commit:
             self._view.ledger.record(plan)
             self._statistics.committed(plan)
+            if not attempt.adopted:
+                now = self._view.now
+                self._statistics.speeds.observe(plan, self._flows(attempt), now - attempt.opened_at, now)
         else:
             self._aborted[plan.run, plan.key] = max(self._aborted.get((plan.run, plan.key), 0), plan.round)
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"

@@ -1,22 +1,37 @@
 """The role of a peer that has a leader: one control stream, with reports going up and orders coming down."""
 
+from collections.abc import Iterator
+
 from averager.swarm.effects import Dial, HangUp, Link, Send
 from averager.swarm.member import Member
+from averager.swarm.seeker import Follow
+from averager.swarm.tunnels import Tunnels
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 
 
 class Follower:
-    def __init__(self, view: View, member: Member, link: Link, leader: pb.PeerInfo, address: str) -> None:
+    def __init__(self, view: View, member: Member, new_links: Iterator[Link], choice: Follow) -> None:
         self._view = view
         self._member = member
-        self.link = link
-        self.leader = leader
+        self.link = next(new_links)
+        self.leader = choice.leader
+        self.address = choice.address
+        self.is_tunnelled = choice.through_tunnel
+        self.tunnels = Tunnels(view, new_links, choice.address)
         self._leadership: pb.Leadership | None = None
         self._heard_at = self._reported_at = view.now
         view.leadership = None
-        view.effects.append(Dial(link, address))
-        self.send(pb.Notice(hello=member.hello()))
+        view.effects.append(Dial(self.link, choice.address))
+        first = pb.Notice(hello=member.hello())
+        first.hello.wants_tunnel = choice.through_tunnel
+        self.send(first)
+
+    def on_notice(self, link: Link, notice: pb.Notice) -> bool:
+        """Returns whether it was passed on to the leader."""
+        if notice.hello.wants_tunnel and not notice.hello.carrier and not self.is_tunnelled:
+            self.tunnels.open(link, notice.hello)
+        return self.tunnels.carry(link, notice)
 
     def on_order(self, order: pb.Order) -> None:
         self._heard_at = self._view.now
@@ -45,3 +60,4 @@ class Follower:
 
     def hang_up(self) -> None:
         self._view.effects.append(HangUp(self.link))
+        self.tunnels.close()

@@ -83,10 +83,12 @@ class Node:
     def on_notice(self, link: Link, notice: pb.Notice) -> None:
         if isinstance(self.role, Leader):
             self.role.on_notice(link, notice)
-        else:
+        elif not (isinstance(self.role, Follower) and self.role.on_notice(link, notice)):
             self.view.effects.append(HangUp(link))
 
     def on_order(self, link: Link, order: pb.Order) -> None:
+        if isinstance(self.role, Follower) and self.role.tunnels.carry(link, order):
+            return
         if (role := self._following_on(link)) is None:
             return
         role.on_order(order)
@@ -101,6 +103,8 @@ class Node:
         elif role := self._following_on(link):
             self.view.note_failure(f"The connection to the leader, {describe(role.leader)}, closed")
             self._seek()
+        elif isinstance(self.role, Follower):
+            self.role.tunnels.on_closed(link)
 
     def leave(self) -> None:
         if isinstance(self.role, Leader):
@@ -154,8 +158,9 @@ class Node:
 
     def _take_role(self, choice: Follow | Lead | None) -> None:
         if isinstance(choice, Follow):
-            self.view.note(f"Following {describe(choice.leader)}")
-            self.role = Follower(self.view, self.member, next(self._dialled_links), choice.leader, choice.address)
+            detour = f", which this peer cannot reach, through {choice.address}" if choice.through_tunnel else ""
+            self.view.note(f"Following {describe(choice.leader)}{detour}", warning=choice.through_tunnel)
+            self.role = Follower(self.view, self.member, self._dialled_links, choice)
         elif isinstance(choice, Lead):
             self.role = Leader(self.view, self._contacts, self.member, choice.gone)
             self.view.note(f"Leading, in term {self.view.term}")

@@ -1,6 +1,7 @@
 """The role of a peer without a leader: it walks down the line of succession, or its join addresses.
 
-It follows the first peer that says it leads. It takes the lead itself only when
+It follows the first peer that says it leads, or else, through a tunnel, a leader that only others can reach.
+It takes the lead itself only when
 - no peer before it in the line answers,
 - nobody it asked still hears a leader, and
 - somebody has said so, or nobody else answers at all.
@@ -20,6 +21,7 @@ _ASKED_AT_ONCE = 4  # so that silent peers cost one timeout between them, and a 
 class Follow:
     leader: pb.PeerInfo
     address: str
+    through_tunnel: bool = False  # the address is that of another follower
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class Seeker:
         for address, greeting in others:
             if leads(greeting):
                 return Follow(greeting.peer, address)
+        for address, greeting in others:
+            leader = greeting.leadership.leader
+            is_out_of_reach = isinstance(answers.get(view.address_of(leader)), Trouble)
+            # Not at once: a witness may only be a moment late in seeing the leader's death.
+            if leader.id and is_out_of_reach and view.reached(self._since + view.heartbeat_seconds):
+                return Follow(leader, address, through_tunnel=True)
         if any(self._holds_back(greeting) for _, greeting in others) or undecided:
             return None
         if can_lead(view.me):

@@ -66,4 +66,6 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
 
 def chunk_values(shares: Sequence[pb.Share]) -> int:
     largest = max((share.stop - share.start for share in shares), default=0)
-    return min(max(padded(largest // _CHUNKS_A_SHARE), _SMALLEST_CHUNK), LARGEST_CHUNK)
+    # A lone reducer's senders idle until its first mean. With several, their links have other streams to carry.
+    smallest = _SMALLEST_CHUNK * min(max(len(shares), 1), 4)
+    return min(max(padded(largest // _CHUNKS_A_SHARE), smallest), LARGEST_CHUNK)

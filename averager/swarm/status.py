@@ -23,7 +23,9 @@ def status_of(node: Node) -> pb.Status:
 def _add_leaders_view(status: pb.Status, leader: Leader) -> None:
     statistics = leader.statistics
     for peer in leader.roster.followers:
-        status.peers.add(id=peer, share=statistics.shares.get(peer, 0.0))
+        link = status.peers.add(id=peer, share=statistics.shares.get(peer, 0.0))
+        if speed := statistics.speeds.by_peer.get(peer):
+            link.measured_mbps, link.saturated = speed.mbps, speed.is_saturated
     for run in leader.runs.values():
         counts = statistics.runs[run.name]
         status.runs.add(

@@ -156,20 +156,24 @@ class PeerStatus(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     MEASURED_MBPS_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    SATURATED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """As in the roster."""
     measured_mbps: builtins.float
-    """Its link's speed as seen in rounds; 0 until there is evidence."""
+    """What its link has carried in recent rounds, each way; 0 until there is evidence."""
     share: builtins.float
     """The fraction that it reduced of the largest recent round."""
+    saturated: builtins.bool
+    """Its link set that round's pace. Otherwise it may well be faster."""
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         measured_mbps: builtins.float = ...,
         share: builtins.float = ...,
+        saturated: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["id", b"id", "measured_mbps", b"measured_mbps", "share", b"share"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["id", b"id", "measured_mbps", b"measured_mbps", "saturated", b"saturated", "share", b"share"]) -> None: ...
 
 global___PeerStatus = PeerStatus
 

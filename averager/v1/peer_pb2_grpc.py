@@ -60,7 +60,7 @@ class PeerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Follow(self, request_iterator, context):
-        """A follower's control stream. A peer that does not lead ends it at once.
+        """A follower's control stream. A peer that does not lead ends it at once, unless it is asked for a tunnel.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

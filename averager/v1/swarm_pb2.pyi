@@ -612,20 +612,24 @@ class Flow(google.protobuf.message.Message):
     SENDER_FIELD_NUMBER: builtins.int
     FRACTION_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    IS_UPLOAD_FIELD_NUMBER: builtins.int
     sender: builtins.str
     """The sending peer's id."""
     fraction: builtins.float
     """How much has arrived, from 0 to 1."""
     seconds: builtins.float
     """Time spent waiting for the link, as opposed to for other peers."""
+    is_upload: builtins.bool
+    """Whether these are the sender's own values, as opposed to its share's mean."""
     def __init__(
         self,
         *,
         sender: builtins.str = ...,
         fraction: builtins.float = ...,
         seconds: builtins.float = ...,
+        is_upload: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["fraction", b"fraction", "seconds", b"seconds", "sender", b"sender"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fraction", b"fraction", "is_upload", b"is_upload", "seconds", b"seconds", "sender", b"sender"]) -> None: ...
 
 global___Flow = Flow
 
@@ -751,6 +755,8 @@ class Hello(google.protobuf.message.Message):
     PLANS_FIELD_NUMBER: builtins.int
     LEDGER_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
+    WANTS_TUNNEL_FIELD_NUMBER: builtins.int
+    CARRIER_FIELD_NUMBER: builtins.int
     @property
     def peer(self) -> global___PeerInfo:
         """The follower."""
@@ -765,6 +771,10 @@ class Hello(google.protobuf.message.Message):
     @property
     def report(self) -> global___Report:
         """Its state now."""
+    wants_tunnel: builtins.bool
+    """It cannot reach the leader, and asks a follower to carry this stream there."""
+    carrier: builtins.str
+    """The id of the follower that does. Under TLS it must match the certificate."""
     def __init__(
         self,
         *,
@@ -773,9 +783,11 @@ class Hello(google.protobuf.message.Message):
         plans: collections.abc.Iterable[global___Plan] | None = ...,
         ledger: collections.abc.Iterable[global___Counted] | None = ...,
         report: global___Report | None = ...,
+        wants_tunnel: builtins.bool = ...,
+        carrier: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["peer", b"peer", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["ledger", b"ledger", "peer", b"peer", "plans", b"plans", "report", b"report", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["carrier", b"carrier", "ledger", b"ledger", "peer", b"peer", "plans", b"plans", "report", b"report", "term", b"term", "wants_tunnel", b"wants_tunnel"]) -> None: ...
 
 global___Hello = Hello
 

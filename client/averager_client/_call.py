@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from averager import errors
-from averager.compression.codecs import encoded_size
 from averager.compression.vectors import TensorVector
 from averager.peer.attachment import Attachment
 from averager.peer.rounds import Mean
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
+from averager.vector import encoded_size
 from averager_client import _background
 from averager_client._waiting import Deadline
 
