@@ -83,14 +83,26 @@ def test_a_quorum_above_half_lets_only_one_side_go_on(world):
     assert [call.ended_at for call in stuck] == [None, None]
 
 
-def test_a_peer_that_only_the_leader_cannot_hear_does_not_take_over(world):
-    a, _, c = start_swarm(world, "abc")
+def test_a_peer_that_only_the_leader_cannot_hear_takes_part_through_a_tunnel(world):
+    a, b, c = start_swarm(world, "abc", min_trainers=3)
     world.cut([a.machine], [c.machine])
-    c.average()
-    world.run(20)
-
-    assert world.leaders() == [a.machine]
+    calls = a.average(), b.average(), c.average()
+    world.run(6)
     assert "cannot reach the leader, peer 'a' at a:7700, which peer 'b' at b:7700 hears" in reason(c)
+
+    finish(world, *calls, within=20)
+    assert [call.names for call in calls] == 3 * [["a", "b", "c"]]
+    assert world.leaders() == [a.machine]
+
+
+def test_a_tunnel_moves_when_its_carrier_dies(world):
+    a, b, c, d = start_swarm(world, "abcd", min_trainers=3)
+    world.cut([a.machine], [d.machine])
+    world.run(12)
+    carrier, other = (b, c) if d.peer.node.role.address == "b:7700" else (c, b)
+    world.kill(carrier.machine)
+
+    assert len(average(world, a, other, d, within=20)[0].names) == 3
 
 
 def test_a_timeout_after_an_abort_admits_that_the_other_side_may_have_counted_it(world):
