@@ -128,7 +128,7 @@ def run(seconds: float, seed: int, logs: Path) -> Record:
             _sleep_until(started_at + number * FAULT_EVERY_S - 1)
             usage.append(swarm.usage())
             _sleep_until(started_at + number * FAULT_EVERY_S)
-            faults.append(_inflict(swarm, kind, role, chance))
+            faults.append(_inflict(swarm, kind, role, chance, recovering={fault.victim for fault in faults[-1:]}))
         _sleep_until(started_at + (len(faults) + 1) * FAULT_EVERY_S)
         ended_at = time.monotonic()
         _await_open_calls(swarm, ended_at)
@@ -158,9 +158,9 @@ def _deck(chance: random.Random) -> Iterator[tuple[str, str]]:
         yield from chance.sample(cards, len(cards))
 
 
-def _inflict(swarm: Swarm, kind: str, role: str, chance: random.Random) -> Fault:
+def _inflict(swarm: Swarm, kind: str, role: str, chance: random.Random, recovering: set[str]) -> Fault:
     leader = until(lambda: swarm.trainers[WITNESS].leader, "a leader")
-    spared = {leader, WITNESS} if kind == "kill" else {leader}
+    spared = recovering | ({leader, WITNESS} if kind == "kill" else {leader})
     follower = next(name for name in chance.sample(NAMES, len(NAMES)) if name not in spared)
     victim = leader if role == "leader" else follower
     if (kind, victim) == ("kill", WITNESS):
