@@ -172,17 +172,19 @@ def orthonormalise(factors: torch.Tensor) -> torch.Tensor:
     Where columns are dependent or zero, rounding would choose the missing directions, and differently on each
     BLAS. A fixed perturbation chooses them instead. Householder QR stays accurate there; Gram–Schmidt does not.
     """
-    columns = factors.to("cpu", torch.float64)
-    columns = columns / columns.norm(dim=-2, keepdim=True).clamp_(min=1e-300)
-    q, r = torch.linalg.qr(columns + _perturbation(*columns.shape[-2:]))
-    signs = r.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) >= 0
-    return torch.where(signs, q, -q).to(torch.float32).contiguous()
+    # Transposed, each column is contiguous, which suits both the norms and LAPACK.
+    columns = factors.mT.to("cpu", torch.float64, memory_format=torch.contiguous_format, copy=True)
+    columns /= torch.linalg.vector_norm(columns, dim=-1, keepdim=True).clamp_(min=1e-300)
+    q, r = torch.linalg.qr(columns.add_(_perturbation(*factors.shape[-2:])).mT)
+    signs = torch.ones_like(r[..., 0]).copysign_(r.diagonal(dim1=-2, dim2=-1))
+    return q.mul_(signs.unsqueeze(-2)).to(torch.float32, memory_format=torch.contiguous_format)
 
 
 @functools.lru_cache(maxsize=256)
 def _perturbation(rows: int, columns: int) -> torch.Tensor:
+    """Transposed."""
     noise = np.random.RandomState(0).uniform(-1, 1, (rows, columns))  # the one stream that NumPy has frozen
-    return torch.from_numpy(noise * (_PERTURBATION / math.sqrt(rows)))
+    return torch.from_numpy(noise * (_PERTURBATION / math.sqrt(rows))).T.contiguous()
 
 
 def _bands(matrix: torch.Tensor, *alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
