@@ -79,7 +79,7 @@ class Member:
     def offer(self, offer: pb.Offer, manifest: Sequence[TensorSpec] = ()) -> None:
         earlier = self._pending.get((offer.trainer, offer.key))
         if earlier and earlier.offer.serial == offer.serial:
-            offer.failures = earlier.offer.failures
+            offer.failures = max(offer.failures, earlier.offer.failures)
         self.withdraw(offer.trainer, offer.key)
         self._pending[offer.trainer, offer.key] = _Pending(offer, manifest)
         if offer.HasField("step"):

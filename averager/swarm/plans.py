@@ -55,6 +55,7 @@ class Drafter:
                 serial=offer.serial,
                 weight=self.weight(offer),
                 wire_dtype=offer.wire_dtype,
+                failures=offer.failures,
             )
             for entry, offer in zip(entries, offers, strict=True)
         ]
@@ -69,7 +70,6 @@ class Drafter:
             shares=shares,
             chunk_values=chunk_values(shares),
             result_dtype=most_chosen(offer.wire_dtype for offer in offers),
-            failures=max(offer.failures for offer in offers),
             exact_values=offers[0].exact_values,
             step=combine_steps(steps) if steps and offers[0].phase != pb.PHASE_P else None,
         )

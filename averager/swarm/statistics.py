@@ -40,7 +40,7 @@ class Statistics:
             totals[trainer] = totals.get(trainer, 0.0) + seconds
 
     def planned(self, plan: pb.Plan) -> None:
-        if plan.phase != pb.PHASE_Q and not plan.failures:
+        if plan.phase != pb.PHASE_Q and not all(contribution.failures for contribution in plan.contributions):
             self.runs[plan.run].planned_at[plan.key] = self._view.now
 
     def committed(self, plan: pb.Plan) -> None:

@@ -485,6 +485,7 @@ class Contribution(google.protobuf.message.Message):
     SERIAL_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
     WIRE_DTYPE_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     name: builtins.str
@@ -497,6 +498,8 @@ class Contribution(google.protobuf.message.Message):
     """As offered, or 0 if an earlier round has already counted this contribution."""
     wire_dtype: averager.v1.tensor_pb2.Dtype.ValueType
     """As offered."""
+    failures: builtins.int
+    """As offered."""
     def __init__(
         self,
         *,
@@ -506,8 +509,9 @@ class Contribution(google.protobuf.message.Message):
         serial: builtins.int = ...,
         weight: builtins.float = ...,
         wire_dtype: averager.v1.tensor_pb2.Dtype.ValueType = ...,
+        failures: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["name", b"name", "peer", b"peer", "serial", b"serial", "trainer", b"trainer", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["failures", b"failures", "name", b"name", "peer", b"peer", "serial", b"serial", "trainer", b"trainer", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
 
 global___Contribution = Contribution
 
@@ -552,7 +556,6 @@ class Plan(google.protobuf.message.Message):
     SHARES_FIELD_NUMBER: builtins.int
     CHUNK_VALUES_FIELD_NUMBER: builtins.int
     RESULT_DTYPE_FIELD_NUMBER: builtins.int
-    FAILURES_FIELD_NUMBER: builtins.int
     EXACT_VALUES_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     attempt: builtins.str
@@ -575,8 +578,6 @@ class Plan(google.protobuf.message.Message):
     """Values in every chunk of a share but its last."""
     result_dtype: averager.v1.tensor_pb2.Dtype.ValueType
     """The wire dtype of the mean."""
-    failures: builtins.int
-    """Attempts at this round that were aborted."""
     exact_values: builtins.int
     """As offered. No chunk spans the start of these values."""
     @property
@@ -594,12 +595,11 @@ class Plan(google.protobuf.message.Message):
         shares: collections.abc.Iterable[global___Share] | None = ...,
         chunk_values: builtins.int = ...,
         result_dtype: averager.v1.tensor_pb2.Dtype.ValueType = ...,
-        failures: builtins.int = ...,
         exact_values: builtins.int = ...,
         step: averager.v1.training_pb2.Step | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "failures", b"failures", "key", b"key", "phase", b"phase", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "key", b"key", "phase", b"phase", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
 
 global___Plan = Plan
 

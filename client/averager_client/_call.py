@@ -56,7 +56,7 @@ class Call:
             raise _ERRORS.get(outcome.fault, errors.PeerError)(outcome.reason)
         self.bytes_sent += outcome.bytes_sent
         self.encoded_bytes += encoded_size(len(vector) - offer.exact_values, offer.wire_dtype) + 4 * offer.exact_values
-        self.offer.failures = max(self.offer.failures, outcome.plan.failures)
+        self.offer.failures = next(c.failures for c in outcome.plan.contributions if c.trainer == offer.trainer)
         return outcome
 
     def settle(self, serial: int) -> bool:

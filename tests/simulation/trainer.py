@@ -146,7 +146,8 @@ class Trainer:
         self._ledger.record(plan)
         self.world.guarantees.on_mean(self, plan, means)
         if plan.phase == pb.PHASE_P:
-            call.phase, call.basis, call.failures = pb.PHASE_Q, plan.attempt, max(call.failures, plan.failures)
+            call.phase, call.basis = pb.PHASE_Q, plan.attempt
+            call.failures = next(c.failures for c in plan.contributions if c.trainer == self.id)
             self._submit_after(self.world.random.uniform(0, 0.2))
             self.world.reach("between phases", self.machine)
         else:

@@ -59,4 +59,4 @@ def test_a_crawling_peer_sits_out_but_does_not_starve(world):
 def test_a_crawling_peer_that_the_run_needs_is_waited_for(world):
     a, b = start_swarm(world, "ab", links={"b": {"transfer_seconds": 80}})
     call, _ = average(world, a, b, within=42)
-    assert (call.names, call.plan.failures) == (["a", "b"], 0)
+    assert [(c.name, c.failures) for c in call.plan.contributions] == [("a", 0), ("b", 0)]
