@@ -9,8 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from averager_client.demo import __main__ as command
+from averager_client.demo._messages import Finished, Outcome, Stepped
+from averager_client.demo._story import FOUNDER, LATECOMER, PARTNER, ROLES
 from averager_client.demo._text import python_reference, read_text
-from averager_client.demo._trainer import CODECS, Finished
 
 PROSE = "Déjà vu: the naïve café owner said it all again.\n" * 40
 
@@ -29,23 +30,38 @@ def running_demo(*arguments):
 def trainers_at_work(demo):
     assert any("step 1/" in line for line in demo.stdout), demo.stderr.read()
     children = psutil.Process(demo.pid).children()
-    trainers = [child for child in children if "--multiprocessing-fork" in child.cmdline()]
-    assert len(trainers) == len(CODECS)
+    trainers = [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]
+    assert len(trainers) == len(ROLES)
     return trainers
 
 
-def test_a_short_run_learns_sends_less_and_ends_with_equal_replicas():
-    with running_demo("--steps", "30") as demo:
+def find(pattern, output):
+    match = re.search(pattern, output, re.MULTILINE)
+    assert match, output
+    return match
+
+
+def test_a_short_run_learns_through_a_late_join_and_the_leaders_death(tmp_path):
+    path = tmp_path / "text"
+    path.write_bytes(python_reference().training[:50_000])  # a short held-out part is quick to evaluate
+
+    with running_demo("--steps", "40", "--data", str(path)) as demo:
         output, errors = demo.communicate()
 
     assert (demo.returncode, errors) == (0, "")
-    assert "The replicas match" in output
     assert "\x1b" not in output
-    for codec in CODECS:
-        before, after = re.search(rf"^{codec} +([\d.]+) +([\d.]+) ", output, re.MULTILINE).groups()
-        assert float(before) > 5 > 3.5 > float(after)
-    # Uploads take 2, 2 and 1 bytes a value and the mean takes 2: 44% to 50%, by how shares fall, plus scales.
-    assert 43 <= int(re.search(r"(\d+)% of the", output)[1]) <= 52
+    joined = find(r"latecomer joined, and caught up to step (\d+)", output)
+    killed = find(r"founder, the leader, was killed with SIGKILL after step 20", output)
+    succeeded = find(r"(partner|latecomer) leads now", output)
+    assert 10 <= int(joined[1]) <= 20
+    assert joined.start() < killed.start() < succeeded.start()
+
+    before, halfway = map(float, find(r"^founder +([\d.]+) +([\d.]+) ", output).groups())
+    for survivor in PARTNER, LATECOMER:
+        after = float(find(rf"^{survivor.name} +[\d.]+ +([\d.]+) ", output)[1])
+        assert before > 5 > halfway > after
+    assert 0 < float(find(r"([\d.]+)% of the", output)[1]) < 15
+    assert "The surviving replicas match" in output
 
 
 def test_ctrl_c_ends_every_trainer_quietly():
@@ -66,18 +82,35 @@ def test_a_crashed_trainer_ends_the_others():
         _, errors = demo.communicate()
 
     assert demo.returncode == 2
-    assert re.search(r"the \w+ trainer died with exit code -9", errors)
+    assert re.search(r"\w+ died with exit code -9", errors)
     assert not any(trainer.is_running() for trainer in trainers)
 
 
+def test_trainers_do_not_outlive_a_demo_that_is_killed():
+    with running_demo("--steps", "100000") as demo:
+        trainers = trainers_at_work(demo)
+        demo.kill()
+        try:
+            demo.communicate(timeout=30)  # the trainers hold its pipes open for as long as they live
+        except subprocess.TimeoutExpired:
+            for trainer in trainers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    trainer.kill()
+            raise
+
+
 def test_replicas_that_differ_fail_the_demo(monkeypatch):
-    ends = [Finished(codec, 5.0, 2.0, 100, 10, digest) for codec, digest in zip(CODECS, "aab", strict=True)]
-    monkeypatch.setattr(command, "run_trainers", lambda *_: ends)
+    last_step = Stepped(step=2, loss=2.0, bytes_sent=10, fp32_bytes=100, leader=None)
+    outcomes = [
+        Outcome(role, last_step, Finished(5.0, 2.0, digest, leader=None), survived=role != FOUNDER)
+        for role, digest in zip(ROLES, "aab", strict=True)
+    ]
+    monkeypatch.setattr(command, "play", lambda *_: outcomes)
 
     result = CliRunner().invoke(command.app)
 
     assert result.exit_code == 1
-    assert "The replicas differ" in result.output
+    assert "The surviving replicas differ" in result.output
 
 
 @pytest.mark.parametrize(

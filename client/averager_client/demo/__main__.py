@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from averager_client.demo._display import show_outcome, show_plan, show_progress, show_verdict
-from averager_client.demo._processes import TrainerDied, run_trainers
+from averager_client.demo._display import Stage, show_outcomes, show_plan, show_verdict
+from averager_client.demo._processes import TrainerDied
+from averager_client.demo._story import ROLES, StoryError, play
 from averager_client.demo._text import MAX_BYTES, Text, TextError, python_reference, read_text
 
 DATA_HELP = f"Your own text, in any encoding. The first {MAX_BYTES // 10**6} MB are used."
@@ -19,12 +20,12 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command()
 def demo(
     data: Annotated[Path | None, typer.Option(metavar="FILE", help=DATA_HELP)] = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many optimizer steps to take.")] = 400,
+    steps: Annotated[int, typer.Option(min=2, help="How many optimizer steps to take.")] = 400,
 ) -> None:
-    """Train one small transformer in three processes, each with a different wire codec."""
+    """Train one small transformer in three processes. One joins late, and the leader is killed halfway."""
     try:
         replicas_match = _run(read_text(data) if data else python_reference(), steps)
-    except (TextError, TrainerDied) as error:
+    except (TextError, TrainerDied, StoryError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from error
     raise typer.Exit(0 if replicas_match else 1)
@@ -32,11 +33,10 @@ def demo(
 
 def _run(text: Text, steps: int) -> bool:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)  # file names print as they are
-    show_plan(console, text, steps)
-    with show_progress(console, steps) as on_step:
-        trainers = run_trainers(text, steps, on_step)
-    replicas_match = len({trainer.weights_digest for trainer in trainers}) == 1
-    show_outcome(console, trainers)
+    show_plan(console, ROLES, text, steps)
+    outcomes = play(text, steps, Stage(console, ROLES, steps))
+    replicas_match = len({outcome.finished.weights_digest for outcome in outcomes if outcome.survived}) == 1
+    show_outcomes(console, outcomes)
     show_verdict(console, replicas_match)
     return replicas_match
 

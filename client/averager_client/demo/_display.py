@@ -1,63 +1,86 @@
 """What the user sees: progress while the trainers work, then how it went."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Self
 
+import torch
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.table import Table
 
+from averager_client.demo._messages import Outcome, Role, Stepped
 from averager_client.demo._text import Text
-from averager_client.demo._trainer import CODECS, Finished, Stepped
 
 LOG_LINES = 10
+SMOOTHED_STEPS = 20  # one small batch's loss is mostly noise
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
-def show_plan(console: Console, text: Text, steps: int) -> None:
+class Stage:
+    """Live progress: bars on a terminal and a line now and then elsewhere, with events announced in between."""
+
+    def __init__(self, console: Console, roles: Sequence[Role], steps: int) -> None:
+        self._console, self._steps = console, steps
+        columns = "{task.description}", BarColumn(24), MofNCompleteColumn(), "{task.fields[note]}"
+        self._progress = Progress(*columns, console=console, refresh_per_second=4)
+        self._bars = {role: self._progress.add_task(role.name, total=steps, note="not here yet") for role in roles}
+        self._losses = {role: deque[float](maxlen=SMOOTHED_STEPS) for role in roles}
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_interactive:
+            self._progress.stop()
+
+    def show_step(self, role: Role, report: Stepped) -> None:
+        self._losses[role].append(report.loss)
+        note = f"loss {fmean(self._losses[role]):.2f}  sent {decimal(report.bytes_sent)}"
+        if self._console.is_interactive:
+            self._progress.update(self._bars[role], completed=report.step, note=note)
+        elif report.step in (1, self._steps) or report.step % max(1, self._steps // LOG_LINES) == 0:
+            self._console.print(f"{role.name:10} step {report.step}/{self._steps}  {note}")
+
+    def show_death(self, role: Role) -> None:
+        self._progress.update(self._bars[role], note="[red]killed")
+
+    def announce(self, event: str) -> None:
+        self._console.print(f"* {event}", style="bold yellow")
+
+
+def show_plan(console: Console, roles: Sequence[Role], text: Text, steps: int) -> None:
     size = decimal(len(text.training) + len(text.held_out))
     console.print(f"Training one transformer on {text.source} ({size}) for {steps} steps.")
-    console.print(f"Each of {len(CODECS)} processes sends its gradients in its own codec.\n")
-
-
-@contextmanager
-def show_progress(console: Console, steps: int) -> Iterator[Callable[[Stepped], None]]:
-    """Yield the function to call at each step: it moves bars on a terminal, and prints lines elsewhere."""
-    if not console.is_interactive:
-        yield lambda report: _log_step(console, report, steps)
-        return
-    columns = "{task.description}", BarColumn(24), MofNCompleteColumn(), "{task.fields[note]}"
-    with Progress(*columns, TimeRemainingColumn(), console=console) as progress:
-        bars = {codec: progress.add_task(codec, total=steps, note="starting") for codec in CODECS}
-        yield lambda report: progress.update(bars[report.codec], completed=report.step, note=_note(report))
-
-
-def show_outcome(console: Console, trainers: list[Finished]) -> None:
-    table = Table("trainer", "held-out loss before", "after", "sent", "weights' SHA-256", box=None, pad_edge=False)
-    for trainer in trainers:
-        losses = f"{trainer.loss_before:.3f}", f"{trainer.loss_after:.3f}"
-        table.add_row(trainer.codec, *losses, decimal(trainer.bytes_sent), trainer.weights_digest[:16])
-    sent, as_fp32 = sum(trainer.bytes_sent for trainer in trainers), _fp32_bytes(trainers)
+    table = _table("trainer", "model", "wire codec", "batch")
+    for role in roles:
+        table.add_row(role.name, DTYPE_NAMES[role.dtype], role.codec, str(role.batch_size))
     console.print("", table, "")
-    console.print(f"Sent {decimal(sent)} in all: {sent / as_fp32:.0%} of the {decimal(as_fp32)} that fp32 needs.")
+
+
+def show_outcomes(console: Console, outcomes: Sequence[Outcome]) -> None:
+    table = _table("trainer", "held-out loss before", "after", "sent", "float32 weights' SHA-256")
+    for outcome in outcomes:
+        end, last = outcome.finished, outcome.stepped
+        losses = f"{end.loss_before:.3f}", f"{end.loss_after:.3f}"
+        weights = end.weights_digest[:16] if outcome.survived else f"(killed after step {last.step})"
+        table.add_row(outcome.role.name, *losses, decimal(last.bytes_sent), weights)
+    sent = sum(outcome.stepped.bytes_sent for outcome in outcomes)
+    as_fp32 = sum(outcome.stepped.fp32_bytes for outcome in outcomes)
+    console.print("", table, "")
+    console.print(f"Sent {decimal(sent)} of gradients: {sent / as_fp32:.1%} of the {decimal(as_fp32)} that fp32 needs.")
 
 
 def show_verdict(console: Console, replicas_match: bool) -> None:
     if replicas_match:
-        console.print("The replicas match, bit for bit.", style="bold green")
+        console.print("The surviving replicas match, bit for bit.", style="bold green")
     else:
-        console.print("The replicas differ.", style="bold red")
+        console.print("The surviving replicas differ.", style="bold red")
 
 
-def _fp32_bytes(trainers: list[Finished]) -> int:
-    """However shares fall, a value reaches its reducer from n − 1 peers, and its mean goes back to them."""
-    return 2 * (len(trainers) - 1) * 4 * trainers[0].values_averaged
-
-
-def _log_step(console: Console, report: Stepped, steps: int) -> None:
-    if report.step in (1, steps) or report.step % max(1, steps // LOG_LINES) == 0:
-        console.print(f"{report.codec}  step {report.step}/{steps}  {_note(report)}")
-
-
-def _note(report: Stepped) -> str:
-    return f"loss {report.loss:.2f}  sent {decimal(report.bytes_sent)}"
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=None, pad_edge=False)

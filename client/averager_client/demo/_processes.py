@@ -1,70 +1,96 @@
 """The trainers' processes: starting them, hearing from them, and leaving none behind."""
 
+import importlib
 import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from typing import Self, TypeVar
 
 import torch
 
-from averager_client.demo._text import Text
-from averager_client.demo._trainer import CODECS, Finished, Job, Listening, Report, Stepped, train
+from averager_client.demo._messages import Job, Report, Role, Stepped
+from averager_client.demo._trainer import train
+
+R = TypeVar("R", bound=Report)
+
+# Forking spares each trainer seconds of imports. It is safe on Linux, since this process never makes an Averager.
+if sys.platform == "linux":
+    _CONTEXT = multiprocessing.get_context("fork")
+else:
+    _CONTEXT = multiprocessing.get_context("spawn")
 
 
 class TrainerDied(Exception):
-    """A trainer's process ended before its work did."""
+    """A trainer's process ended, and not by the demo's doing."""
 
 
-def run_trainers(text: Text, steps: int, on_step: Callable[[Stepped], None]) -> list[Finished]:
-    """Train to the end. Whether this returns or raises, every process is gone by then."""
-    with ExitStack() as stack:
-        first, *others = trainers = [stack.enter_context(_Trainer(codec)) for codec in CODECS]
-        first.assign(Job(first.codec, text, steps))
-        listening = first.receive()
-        assert isinstance(listening, Listening)
-        for trainer in others:
-            trainer.assign(Job(trainer.codec, text, steps, join=(listening.address,)))
-        return _follow(trainers, on_step)
+class Troupe:
+    """One process for each role, idle until it is assigned a job."""
+
+    def __init__(self, roles: Iterable[Role], on_step: Callable[[Role, Stepped], None]) -> None:
+        self._on_step = on_step
+        self._latest: dict[tuple[Role, type], Report] = {}
+        importlib.import_module("torch._dynamo")  # else each trainer's optimizer would, and it is as slow as torch
+        with ExitStack() as stack:
+            self._living = {role: stack.enter_context(_Process(role.name)) for role in roles}
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def assign(self, job: Job) -> None:
+        self._living[job.role].send(job)
+
+    def kill(self, role: Role) -> None:
+        self._living.pop(role).kill()
+
+    def wait_for(self, role: Role, kind: type[R], condition: Callable[[R], bool] = lambda _: True) -> R:
+        """Listen to everyone until this trainer's latest report of a kind meets the condition."""
+        while not (isinstance(report := self._latest.get((role, kind)), kind) and condition(report)):
+            self._listen()
+        return report
+
+    def _listen(self) -> None:
+        ready = wait([process.pipe for process in self._living.values()])
+        for role, process in self._living.items():
+            if process.pipe in ready:
+                report = process.receive()
+                self._latest[role, type(report)] = report
+                if isinstance(report, Stepped):
+                    self._on_step(role, report)
 
 
-def _follow(trainers: list["_Trainer"], on_step: Callable[[Stepped], None]) -> list[Finished]:
-    finished: dict[_Trainer, Finished] = {}
-    while working := [trainer for trainer in trainers if trainer not in finished]:
-        ready = wait([trainer.pipe for trainer in working])
-        for trainer in (trainer for trainer in working if trainer.pipe in ready):
-            match trainer.receive():
-                case Stepped() as report:
-                    on_step(report)
-                case Finished() as report:
-                    finished[trainer] = report
-    return [finished[trainer] for trainer in trainers]
+class _Process:
+    """The parent's end of one trainer's process."""
 
-
-class _Trainer:
-    """The parent's end of one trainer process."""
-
-    def __init__(self, codec: str) -> None:
-        self.codec = codec
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_work, args=(far_end,), name=f"{codec} trainer")
+    def __init__(self, name: str) -> None:
+        self.pipe, far_end = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_work, args=(far_end,), name=name)
         # Closing our copy of the far end makes the child's death an end of file.
         with far_end, _ignoring_ctrl_c():
             self._process.start()
 
-    def __enter__(self) -> "_Trainer":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()  # it has nothing to save
-        self._process.join()
+        self.kill()  # it has nothing to save
         self.pipe.close()
 
-    def assign(self, job: Job) -> None:
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def send(self, job: Job) -> None:
         with self._noticing_death():
             self.pipe.send(job)
 
@@ -79,7 +105,7 @@ class _Trainer:
             yield
         except (EOFError, OSError) as error:
             self._process.join()
-            raise TrainerDied(f"the {self.codec} trainer died with exit code {self._process.exitcode}") from error
+            raise TrainerDied(f"{self._process.name} died with exit code {self._process.exitcode}") from error
 
 
 @contextmanager
@@ -93,6 +119,7 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 
 
 def _work(pipe: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork has the parent's handler
     torch.set_num_threads(1)  # the trainers share this machine's cores
     logging.disable(logging.WARNING)  # the parent reports a lost trainer, and log lines would tear its bars
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -1,84 +1,93 @@
-"""One trainer: an ordinary training loop, plus one call that averages its gradients."""
+"""One trainer: an ordinary training loop, with its optimizer wrapped in a `SwarmOptimizer`."""
 
 import hashlib
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
-from averager_client import Averager
+from averager_client import Averager, SwarmOptimizer
+from averager_client.demo._messages import CaughtUp, Finished, Job, Listening, Report, Stepped
 from averager_client.demo._model import Transformer, held_out_loss, make_optimizer, random_batches
-from averager_client.demo._text import Text
 
-CODECS = ("fp16", "bf16", "int8")  # one trainer for each
-BATCH_SIZE = 24
+PATIENCE_SECONDS = 60  # on a busy machine too, only a dead trainer is left behind
 
 
-@dataclass(frozen=True)
-class Job:
-    codec: str
-    text: Text
-    steps: int
-    join: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Listening:
-    address: str
-
-
-@dataclass(frozen=True)
-class Stepped:
-    codec: str
-    step: int
-    loss: float
-    bytes_sent: int
-
-
-@dataclass(frozen=True)
-class Finished:
-    codec: str
-    loss_before: float
-    loss_after: float
-    bytes_sent: int
-    values_averaged: int
-    weights_digest: str
-
-
-Report = Listening | Stepped | Finished
-
-
-def train(job: Job, report: Callable[[Report], None]) -> None:
-    torch.manual_seed(0)  # every replica starts from the same weights
+def train(job: Job, report: Callable[[Report], None]) -> NoReturn:
+    """Train up to the job's last step, then stay in the swarm until the process is ended."""
+    torch.manual_seed(0)
     model = Transformer()
-    optimizer, schedule = make_optimizer(model, job.steps)
     loss_before = held_out_loss(model, job.text.held_out)
-    bytes_sent = 0
+    model.to(job.role.dtype)
 
     with Averager(
         "demo",
-        name=job.codec,
-        compression=job.codec,
+        name=job.role.name,
+        compression=job.role.codec,
         join=job.join,
-        min_trainers=len(CODECS),  # nobody misses a round, so the replicas stay equal
-        timeout=60,
+        patience=PATIENCE_SECONDS,
+        timeout=2 * PATIENCE_SECONDS,
     ) as averager:
-        if averager.address and not job.join:
-            report(Listening(averager.address))
-        batches = random_batches(job.text.training, BATCH_SIZE, averager.seed)
+        assert averager.address
+        report(Listening(averager.address))
 
-        for step in range(1, job.steps + 1):
+        inner, schedule = make_optimizer(model, job.steps)
+        optimizer = SwarmOptimizer(model, inner, averager, batch_size=job.role.batch_size, scheduler=schedule)
+        optimizer.sync()  # step() would catch up too, but would not say to where
+        report(CaughtUp(optimizer.swarm_step))
+
+        batches = random_batches(job.text.training, job.role.batch_size, averager.seed)
+        meter = _Meter(model, optimizer, averager)
+        while optimizer.swarm_step < job.last_step:
             optimizer.zero_grad()
             loss = model(next(batches))
             loss.backward()
-            result = averager.average([p.grad for p in model.parameters() if p.grad is not None])
             optimizer.step()
-            schedule.step()
+            report(meter.after_step(loss.item()))
 
-            bytes_sent += result.bytes_sent
-            report(Stepped(job.codec, step, loss.item(), bytes_sent))
+        # A bf16 model holds the run's weights rounded. The optimizer has them in float32.
+        weights = optimizer.state_dict()["shared"]["weights"]
+        loss_after = held_out_loss(_model_with(weights), job.text.held_out)
+        report(Finished(loss_before, loss_after, _digest(weights), _leader(averager)))
+        while True:
+            threading.Event().wait()
 
-    loss_after = held_out_loss(model, job.text.held_out)
-    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
-    digest = hashlib.sha256(weights.tobytes()).hexdigest()
-    report(Finished(job.codec, loss_before, loss_after, bytes_sent, job.steps * weights.size, digest))
+
+class _Meter:
+    """Keeps the totals that go with each step's report."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: SwarmOptimizer, averager: Averager) -> None:
+        self._optimizer, self._averager = optimizer, averager
+        self._gradient_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
+        self._bytes_sent = self._fp32_bytes = 0
+        self._trainers: tuple[str, ...] = ()
+        self._leader: str | None = None
+
+    def after_step(self, loss: float) -> Stepped:
+        result = self._optimizer.last_result
+        assert result
+        # However shares fall, a value reaches its reducer from n − 1 peers, and its mean goes back to them.
+        n = len(result.trainers)
+        self._fp32_bytes += 2 * (n - 1) * self._gradient_bytes // n
+        self._bytes_sent += result.bytes_sent
+        if result.trainers != self._trainers:  # asking costs a round trip
+            self._trainers, self._leader = result.trainers, _leader(self._averager)
+        return Stepped(self._optimizer.swarm_step, loss, self._bytes_sent, self._fp32_bytes, self._leader)
+
+
+def _leader(averager: Averager) -> str | None:
+    """The name of the trainer whose peer leads the swarm."""
+    status = averager.status()
+    names = {trainer["peer"]: trainer["name"] for run in status["runs"].values() for trainer in run["trainers"]}
+    return names.get(status["leader"])
+
+
+def _model_with(weights: dict[str, torch.Tensor]) -> Transformer:
+    model = Transformer()
+    model.load_state_dict(weights)
+    return model
+
+
+def _digest(weights: dict[str, torch.Tensor]) -> str:
+    return hashlib.sha256(b"".join(weights[name].numpy().tobytes() for name in sorted(weights))).hexdigest()

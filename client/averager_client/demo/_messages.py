@@ -1,0 +1,64 @@
+"""What the demo tells a trainer's process, and what it hears back."""
+
+from dataclasses import dataclass
+
+import torch
+
+from averager_client.demo._text import Text
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    dtype: torch.dtype
+    codec: str
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Job:
+    role: Role
+    text: Text
+    steps: int  # of the whole run
+    last_step: int  # of this trainer
+    join: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Listening:
+    address: str
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    step: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    loss: float
+    bytes_sent: int
+    fp32_bytes: int  # this trainer's part of what the same rounds would have sent without compression
+    leader: str | None
+
+
+@dataclass(frozen=True)
+class Finished:
+    loss_before: float
+    loss_after: float
+    weights_digest: str
+    leader: str | None
+
+
+Report = Listening | CaughtUp | Stepped | Finished
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A trainer's last reports, and how it ended."""
+
+    role: Role
+    stepped: Stepped
+    finished: Finished
+    survived: bool
