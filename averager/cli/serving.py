@@ -13,6 +13,7 @@ from averager.cli.logs import start_logging
 from averager.loop import new_event_loop
 from averager.monitor import web
 from averager.monitor.site import monitoring
+from averager.rpc.interfaces import check_port
 
 logger = logging.getLogger("averager")
 
@@ -27,6 +28,8 @@ def run_peer(settings: ServeSettings) -> None:
 
 async def _serve(settings: ServeSettings) -> None:
     stop = _stop_on_signals()  # before the slow imports, so that an early signal ends it cleanly too
+    if settings.peer.listen:
+        check_port(settings.peer.listen)  # the peer checks too, but only after seconds of importing
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind_http(settings.http)) if settings.http else None
 

@@ -137,7 +137,7 @@ def _peer_row(peer: PeerReport, report: Report) -> list[Cell]:
     hosted = ", ".join(trainer.name for trainer in report.trainers if trainer.peer == peer.id)
     return [
         Cell(printable(peer.name), tag="leader" if peer.id == report.leader else ""),
-        Cell(printable(peer.address or _UNKNOWN), tag="outbound-only" if peer.outbound_only else ""),
+        Cell(printable(peer.address or "none"), tag="outbound-only" if peer.outbound_only else ""),
         Cell(printable(hosted or _UNKNOWN)),
         _link(peer),
         _fraction(peer.share, 1.0),

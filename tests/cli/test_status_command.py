@@ -1,0 +1,91 @@
+import json
+import re
+import signal
+import socket
+
+import pytest
+
+from averager.cli.asking import fetch_report
+from averager.errors import AuthError, PeerError
+from averager.rpc import dialer
+from averager.rpc.tls import issue_credentials
+from tests.support import SECRET, free_address, on_peer_loop
+
+
+def ask(address, secret=None):
+    return on_peer_loop(fetch_report(dialer.Dialer(secret and issue_credentials(secret, "asker")), address))
+
+
+def test_json_from_any_peer_is_what_a_trainer_sees_and_needs_no_torch(launch, swarm, tmp_path):
+    first, second = swarm.trainers(2, secret=SECRET)
+    (tmp_path / "secret").write_text(SECRET)
+    arguments = ["status", second.address, "--json", "--secret-file", tmp_path / "secret"]
+
+    output, imports = launch(*arguments, PYTHONPROFILEIMPORTTIME="1").communicate()
+
+    printed, returned = json.loads(output), first.status()
+    assert printed.keys() == returned.keys()
+    assert [peer["address"] for peer in printed["peers"] if peer["id"] == printed["asked"]] == [second.address]
+    assert {trainer["name"] for trainer in printed["runs"]["default"]["trainers"]} == {"trainer0", "trainer1"}
+    assert set(re.findall(r"\| +(torch|grpc)$", imports, re.MULTILINE)) == {"grpc"}
+
+
+def test_the_table_survives_a_name_outside_the_terminals_encoding(launch, swarm):
+    trainer = swarm.trainer(name="東京")
+    process = launch("status", trainer.address, PYTHONIOENCODING="ascii")
+
+    output, errors = process.communicate()
+
+    assert (process.returncode, errors) == (0, "")
+    assert output.startswith(r"1 peer and 1 trainer, led by \u6771\u4eac")
+
+
+def test_watching_waits_for_a_peer_to_come_and_ends_on_ctrl_c(launch, swarm):
+    address = free_address()
+    process = launch("status", address, "--watch", "--json")
+    assert "nothing listens on that port" in process.stderr.readline()
+
+    swarm.server(listen=address)
+    assert json.loads(process.stdout.readline())["peers"][0]["address"] == address
+
+    process.send_signal(signal.SIGINT)
+    assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == 0
+
+
+def test_a_closed_port_is_one_line_of_error(launch):
+    address = free_address()
+    process = launch("status", address)
+
+    assert process.communicate() == ("", f"Error: Cannot reach {address} (port): nothing listens on that port.\n")
+    assert process.returncode == 1
+
+
+def test_a_failed_name_lookup_is_named(monkeypatch):
+    async def no_such_name(host, port):
+        raise socket.gaierror
+
+    monkeypatch.setattr(dialer.asyncio, "open_connection", no_such_name)  # a real lookup would leave the machine
+    with pytest.raises(PeerError, match=r"\(name lookup\)"):
+        ask(free_address())
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "reason"),
+    [
+        (SECRET, None, "it needs a secret"),
+        (SECRET, SECRET * 2, "its secret differs"),
+        (None, SECRET, "it runs without"),
+    ],
+)
+def test_a_secret_that_does_not_match_is_named(swarm, theirs, ours, reason):
+    with pytest.raises(AuthError, match=rf"\(secret\): {reason}"):
+        ask(swarm.server(secret=theirs).address, ours)
+
+
+def test_another_protocol_version_is_named(swarm, monkeypatch):
+    address = swarm.server().address
+    monkeypatch.setattr(dialer, "OLDEST_PROTOCOL_VERSION", 98)
+    monkeypatch.setattr(dialer, "PROTOCOL_VERSION", 99)
+    with pytest.raises(PeerError, match=r"\(protocol version\).*this side 98 to 99"):
+        ask(address)

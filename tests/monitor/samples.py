@@ -1,0 +1,88 @@
+"""Hand-built statuses, and a way to serve them."""
+
+import http.client
+from contextlib import AsyncExitStack, contextmanager
+
+from averager.address import Address
+from averager.monitor import web
+from averager.v1 import peer_pb2 as pb
+from averager.v1 import swarm_pb2, tensor_pb2
+from tests.support import DEADLINE_SECONDS, on_peer_loop
+
+# Markup for a browser, for rich and for a terminal, a forged line, and a reversal of the text that follows.
+ODD_NAME = '<img src=x onerror="alert(1)">[red]:smile:[/nothing]\x1b[2J\nERROR\u202e'
+ODD_NAME_SHOWN = r'<img src=x onerror="alert(1)">[red]:smile:[/nothing]\x1b[2J\nERROR\u202e'
+
+
+def busy_status():
+    """A server that leads and hosts a fast trainer, which waits for a slow one behind NAT."""
+    hub = swarm_pb2.PeerInfo(id="h", name="hub", address="127.0.0.1:7700", standalone=True)
+    laptop = swarm_pb2.PeerInfo(
+        id="l",
+        name="laptop",
+        bandwidth_mbps=20,
+        reachability=swarm_pb2.REACHABILITY_OUTBOUND_ONLY,
+        unreachable_reason="no answer",
+    )
+    status = pb.Status(
+        asked="h",
+        roster=swarm_pb2.Roster(leadership=swarm_pb2.Leadership(leader=hub, term=3), peers=[hub, laptop]),
+        peers=[pb.PeerStatus(id="l"), pb.PeerStatus(id="h", measured_mbps=800, share=1)],
+        runs=[pb.RunStatus(name="gpt", min_trainers=2, rounds=41, last_round_seconds=0.25)],
+        failures=[pb.Failure(age_seconds=300, reason="an older one"), pb.Failure(age_seconds=7, reason="a newer one")],
+    )
+    activity = swarm_pb2.Activity(
+        source_dtypes=[tensor_pb2.DTYPE_BFLOAT16],
+        compression="int8",
+        rounds=40,
+        step=1200,
+        samples_per_second=512,
+        bytes_sent=3_000_000,
+        encoded_bytes=2_000_000,
+        fp32_bytes=8_000_000,
+        communication_seconds=30,
+        compute_seconds=10,
+    )
+    fast = status.trainers.add(peer="h", trainer=swarm_pb2.Trainer(run="gpt", name="fast", activity=activity))
+    fast.waiting.add(key="loss", reason="waiting for 'slow'")
+    status.trainers.add(peer="l", awaited_seconds=28, trainer=swarm_pb2.Trainer(run="gpt", name="slow"))
+    return status
+
+
+def odd_status():
+    """Every text that another machine can choose is `ODD_NAME`."""
+    status = busy_status()
+    status.troubles.append(ODD_NAME)
+    status.runs[0].name = status.failures[0].reason = ODD_NAME
+    for peer in status.roster.peers:
+        peer.name = peer.address = peer.unreachable_reason = ODD_NAME
+    for line in status.trainers:
+        line.trainer.run = line.trainer.activity.compression = ODD_NAME
+        line.waiting.add(key=ODD_NAME, reason=ODD_NAME)
+    status.trainers[0].trainer.name = ODD_NAME
+    return status
+
+
+@contextmanager
+def on_a_port(serving, *arguments):
+    """Runs `web.serving` or `site.monitoring` on the peers' loop, and yields its address."""
+    stack = AsyncExitStack()
+    with web.bind(Address("127.0.0.1", 0)) as listener:
+        address = Address(*listener.getsockname())
+        on_peer_loop(stack.enter_async_context(serving(listener, *arguments)))
+        try:
+            yield address
+        finally:
+            on_peer_loop(stack.aclose())
+
+
+def fetch(address, path, method="GET"):
+    """The response, with its body as `text`."""
+    connection = http.client.HTTPConnection(*address, timeout=DEADLINE_SECONDS)
+    try:
+        connection.request(method, path)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        return response
+    finally:
+        connection.close()

@@ -1,0 +1,57 @@
+import re
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from averager.monitor.metrics import exposition
+from averager.monitor.report import read_status
+from averager.v1 import peer_pb2 as pb
+from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, odd_status
+
+MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
+
+
+def scrape(status):
+    """Values by metric name and then label values, in the order of the labels' names."""
+    families = text_string_to_metric_families(exposition(read_status(status)).decode())
+    samples = [sample for family in families for sample in family.samples]
+    values = {(s.name, *(s.labels[label] for label in sorted(s.labels))): s.value for s in samples}
+    assert len(values) == len(samples), "a series appears twice"
+    return values
+
+
+def test_metrics_carry_the_status_in_base_units():
+    values = scrape(busy_status())
+
+    assert values["averager_is_leader",] == 1
+    assert values["averager_last_failure_age_seconds",] == 7
+    assert values["averager_peer_link_bytes_per_second", "h", "hub"] == 100e6
+    assert values["averager_run_rounds_total", "gpt"] == 41
+    assert values["averager_trainer_sent_bytes_total", "gpt", "fast"] == 3e6
+    assert values["averager_trainer_awaited_seconds_total", "gpt", "slow"] == 28
+
+
+def test_what_is_unknown_is_left_out_and_not_zero():
+    values = scrape(busy_status())
+
+    assert ("averager_trainer_step", "gpt", "fast") in values
+    assert ("averager_trainer_step", "gpt", "slow") not in values
+    assert ("averager_peer_link_bytes_per_second", "l", "laptop") not in values
+
+
+def test_a_peer_without_a_leader_can_be_alerted_on():
+    values = scrape(pb.Status(asked="h"))
+    assert values["averager_has_leader",] == values["averager_is_leader",] == 0
+
+
+def test_names_stay_plain_text_in_labels():
+    status = odd_status()
+    status.trainers[1].trainer.name = ODD_NAME_SHOWN  # differs from the other trainer's, but prints alike
+
+    assert ("averager_trainer_paused", ODD_NAME_SHOWN, ODD_NAME_SHOWN) in scrape(status)
+    assert all(line.isprintable() for line in exposition(read_status(status)).decode().split("\n"))
+
+
+def test_the_manual_lists_exactly_the_metrics_that_are_served():
+    documented = set(re.findall(r"`(averager_\w+)`", MANUAL.read_text(encoding="utf-8")))
+    assert {name for name, *_ in scrape(busy_status())} == documented

@@ -1,0 +1,90 @@
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from averager.monitor import report
+from averager.monitor.report import status_report
+from averager.v1 import peer_pb2 as pb
+from tests.monitor.samples import busy_status
+
+MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
+
+
+def test_the_public_fields_keep_their_names_and_values():
+    status = status_report(busy_status())
+    fast, slow = status["runs"]["gpt"].pop("trainers")
+    hub, laptop = status.pop("peers")
+
+    assert status == {
+        "version": 1,
+        "asked": "h",
+        "leader": "h",
+        "term": 3,
+        "runs": {"gpt": {"min_trainers": 2, "rounds": 41, "last_round_seconds": 0.25}},
+        "failures": [{"age_seconds": 300, "reason": "an older one"}, {"age_seconds": 7, "reason": "a newer one"}],
+        "troubles": [],
+    }
+    assert hub == {
+        "id": "h",
+        "name": "hub",
+        "address": "127.0.0.1:7700",
+        "standalone": True,
+        "outbound_only": False,
+        "unreachable_reason": None,
+        "declared_mbps": None,
+        "measured_mbps": 800,
+        "share": 1,
+    }
+    assert fast == {
+        "name": "fast",
+        "peer": "h",
+        "paused": False,
+        "waiting": {"loss": "waiting for 'slow'"},
+        "dtypes": ["bfloat16"],
+        "compression": "int8",
+        "step": 1200,
+        "rounds": 40,
+        "samples_per_second": 512,
+        "awaited_seconds": 0,
+        "bytes_sent": 3_000_000,
+        "encoded_bytes": 2_000_000,
+        "fp32_bytes": 8_000_000,
+        "communication_seconds": 30,
+        "compute_seconds": 10,
+    }
+    assert (laptop["address"], laptop["outbound_only"], laptop["declared_mbps"]) == (None, True, 20)
+    assert (slow["step"], slow["compression"], slow["awaited_seconds"]) == (None, None, 28)
+
+
+def test_a_peer_without_a_leader_reports_its_own_trainers():
+    status = pb.Status(troubles=["nobody answers"])
+    status.trainers.add(trainer={"run": "gpt", "name": "alone", "min_trainers": 3})
+
+    plain = status_report(status)
+
+    assert (plain["leader"], plain["term"], plain["troubles"]) == (None, None, ["nobody answers"])
+    assert plain["runs"]["gpt"]["min_trainers"] == 3
+    assert plain["runs"]["gpt"]["last_round_seconds"] is None
+
+
+@pytest.mark.parametrize("number", [math.nan, math.inf, -1.0, 1.7e308])
+def test_nonsense_from_one_trainer_leaves_valid_json(number):
+    status = busy_status()
+    activity = status.trainers[0].trainer.activity
+    activity.samples_per_second = number
+    activity.source_dtypes.append(99)
+
+    trainer = json.loads(json.dumps(status_report(status), allow_nan=False))["runs"]["gpt"]["trainers"][0]
+
+    assert trainer["samples_per_second"] == 0
+    assert trainer["dtypes"] == ["bfloat16", "unknown"]
+
+
+@pytest.mark.parametrize("record", [value for value in vars(report).values() if dataclasses.is_dataclass(value)])
+def test_every_field_is_in_the_manual(record):
+    documented = set(re.findall(r"`(\w+)`", MANUAL.read_text(encoding="utf-8")))
+    assert {field.name for field in dataclasses.fields(record)} <= documented
