@@ -47,7 +47,7 @@ class Stage:
             self._console.print(f"{role.name:10} step {report.step}/{self._steps}  {note}")
 
     def show_death(self, role: Role) -> None:
-        self._progress.update(self._bars[role], note="[red]killed")
+        self._progress.update(self._bars[role], note="killed")
 
     def announce(self, event: str) -> None:
         self._console.print(f"* {event}", style="bold yellow")
