@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from averager.errors import AveragerError, ConfigError, MismatchError, NonFiniteError
+from averager.errors import ConfigError, MismatchError, NonFiniteError
 from averager.settings import parse_count
 from averager_client import _checkpoint
 from averager_client._averager import Averager
@@ -16,8 +16,9 @@ from averager_client._inputs import require_finite
 from averager_client._results import RoundResult
 from averager_client._sequence import Sequence, require_same_model
 from averager_client._trainer import OPTIMIZER_KEY
+from averager_client._training.buffers import Outset
 from averager_client._training.documents import plain_copy
-from averager_client._training.replica import Replica, shapes_of
+from averager_client._training.replica import Replica, Tree, shapes_of
 from averager_client._training.stepper import Stepper
 from averager_client._training.weights import split_parameters
 
@@ -59,7 +60,8 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
         super().__init__([{"params": []}], {})
         self._model, self._inner, self._scheduler = model, inner, scheduler
         self._kind = type(self).__name__
-        self._terms = f"{terms} around {type(inner).__name__} with {len(inner.param_groups)} parameter group(s)"
+        self._terms = terms
+        self._outset = Outset(model)
         self._target = target_batch_size
         self._trainer = averager._trainer
         self._sequence = Sequence(self._trainer.compression)
@@ -103,6 +105,7 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
         self._advance(replica, stepper)
         return loss
 
+    @torch.inference_mode(False)  # it belongs with evaluation, and tensors made there could never be updated
     def sync(self) -> None:
         """Catches up with the run now, without contributing."""
         self._start()[1].catch_up(returning=False)
@@ -114,6 +117,7 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
         if not isinstance(self._inner, _Scratch):
             raise ConfigError("A run's parameters are fixed. Add the group to the inner optimizer, and wrap it anew.")
 
+    @torch.inference_mode(False)
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that is needed to resume exactly, the trainable weights and the buffers included."""
         replica = self._started[0] if self._started else self._new_replica()
@@ -129,24 +133,18 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
                 "compressor": _checkpoint.pack(self._trainer.compression.rank, keys),
             }
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the state, the model's trainable weights and its buffers, or raises and keeps them."""
+        self._require_usable()
         state = _checkpoint.require_format(state_dict, FORMAT, VERSION, self._kind)
         if state.get("kind") != self._kind:
             raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {self._kind}.")
         memory = _checkpoint.unpack(state.get("compressor"), self._trainer.compression.rank).get(OPTIMIZER_KEY)
         replica = self._new_replica()
-        try:
-            shared, own = plain_copy(state["shared"]), state["own"]
-            replica.check(shared)
-            if own["tensors"]:
-                require_same_model(shapes_of(own["tensors"]), shapes_of(replica.pending))
-            _ = int(own["samples"]), set(own["used"]), shapes_of(own["buffers"])
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            if isinstance(error, AveragerError):
-                raise
-            raise ConfigError(f"The state is damaged: {type(error).__name__}: {error}.") from None
+        shared, own = _checked_parts(state, replica)
         self._stop()
+        self._started = None
         with replica.changing():
             replica.restore(shared)
             replica.forget_own_work()
@@ -172,20 +170,26 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
 
     def _start(self) -> tuple[R, Stepper]:
         """Late, so that the model can still be moved, cast or loaded after the optimizer is made."""
-        self._trainer.require_open()
-        if self._is_replaced:
-            raise ConfigError(
-                "A newer optimizer has taken over this Averager. Each optimizer needs its own, and its own run."
-            )
+        self._require_usable()
         if self._started is None:
             replica = self._new_replica()
+            replica.buffers.count_from(self._outset.values())
             replica.start_history()
             return self._launch(replica)
         return self._started
 
     def _launch(self, replica: R) -> tuple[R, Stepper]:
-        self._started = replica, Stepper(self._trainer, replica, self._sequence, self._terms, self._target)
+        terms = f"{self._terms} around {replica.inner.describe()}"
+        self._started = replica, Stepper(self._trainer, replica, self._sequence, terms, self._target)
+        self._started[1].publish(confirm=False)
         return self._started
+
+    def _require_usable(self) -> None:
+        self._trainer.require_open()
+        if self._is_replaced:
+            raise ConfigError(
+                "A newer optimizer has taken over this Averager. Each optimizer needs its own, and its own run."
+            )
 
     def _give_way(self) -> None:
         self._stop()
@@ -194,11 +198,23 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
     def _stop(self) -> None:
         if self._started:
             self._started[1].stop()
-        self._started = None
 
 
 class _Scratch:
     pass
+
+
+def _checked_parts(state: Mapping[str, Any], replica: Replica) -> tuple[Tree, Tree]:
+    """A checkpoint's shared and own parts. Raises for anything that would stop loading halfway."""
+    try:
+        shared, own = plain_copy(state["shared"]), state["own"]
+        replica.check(shared)
+        if own["samples"]:
+            require_same_model(shapes_of(own["tensors"]), shapes_of(replica.pending))
+        _ = int(own["samples"]), set(own["used"]), shapes_of(own["tensors"]), shapes_of(own["buffers"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"The state is damaged: {type(error).__name__}: {error}.") from None
+    return shared, own
 
 
 def _if_finite(gradients: dict[str, torch.Tensor], replica: Replica) -> dict[str, torch.Tensor] | None:

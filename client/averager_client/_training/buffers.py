@@ -9,6 +9,7 @@
 from collections.abc import Container, Mapping
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from averager_client._training.weights import plain_name
 
@@ -41,9 +42,19 @@ class Buffers:
         return self.current | self._agreed
 
     def statistics(self) -> dict[str, torch.Tensor]:
-        """Copies to average. An infinite one can only be a constant, and nobody's mean replaces a constant."""
+        """Copies to average, all finite.
+
+        A batch that a `GradScaler` skipped may have poisoned some values, and the last step's stand in for those.
+        Any that were infinite then too are constants, which nobody's mean replaces.
+        """
         current = self.current
-        return {name: current[name].float().nan_to_num(0.0, 0.0, 0.0) for name in self._statistics}
+        sound = {name: current[name].where(current[name].isfinite(), self._agreed[name]) for name in self._statistics}
+        return {name: value.float().nan_to_num(0.0, 0.0, 0.0) for name, value in sound.items()}
+
+    def changes(self) -> dict[str, torch.Tensor]:
+        """Copies of the statistics and counters that this trainer's own batches have moved since the last step."""
+        current = self.current
+        return {name: current[name].clone() for name, old in self._agreed.items() if not current[name].equal(old)}
 
     def unchanged(self) -> set[str]:
         current = self.current
@@ -65,6 +76,12 @@ class Buffers:
         """Forgets what this trainer's own batches have done since the last step."""
         self.write(self._agreed)
 
+    def count_from(self, earlier: Mapping[str, torch.Tensor]) -> None:
+        """Takes all that has happened since these values for this trainer's own work."""
+        for name, agreed in self._agreed.items():
+            if name in earlier and earlier[name].shape == agreed.shape:
+                agreed.copy_(earlier[name])
+
     def restore(self, values: Mapping[str, torch.Tensor]) -> None:
         self.write(values)
         current = self.current
@@ -77,8 +94,26 @@ class Buffers:
             if value is None or value.shape != buffer.shape:  # a table may be sized for this trainer's inputs
                 continue
             # A float32 table that a bf16 donor has merely rounded stays as it is.
-            if value.dtype == buffer.dtype or not torch.equal(buffer.to(value), value):
+            if not torch.equal(buffer.to(value), value):
                 buffer.copy_(value)
+
+
+class Outset:
+    """The statistics and counters when an optimizer is made. By its first `step()` a forward pass has moved them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._versions = self._weight_versions()
+        tensors = (*model.parameters(), *model.buffers())
+        is_hollow = any(is_lazy(tensor) or tensor.is_meta for tensor in tensors)
+        self._values = {} if is_hollow else Buffers(model)._agreed
+
+    def values(self) -> dict[str, torch.Tensor]:
+        """Nothing if weights have been loaded since, for other buffers will have come with them."""
+        return self._values if self._weight_versions() == self._versions else {}
+
+    def _weight_versions(self) -> list[int]:
+        return [parameter._version for parameter in self._model.parameters() if parameter.requires_grad]
 
 
 def _is_quantized(module: torch.nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """DiLoCo (Douillard et al., 2023): many local steps, then one averaged change through outer Nesterov momentum."""
 
-import time
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class LocalReplica(Replica):
         outer: Tree,
     ) -> None:
         super().__init__(model, inner, scheduler)
-        self.batches = 0  # since the last outer step that this trainer took part in
+        self.batches = 0  # since the last outer step
         self._local_steps = local_steps
         self._outer = outer
         self._anchor = {name: weight.clone() for name, weight in self.weights.values.items()}
@@ -59,6 +59,8 @@ class LocalReplica(Replica):
 
     def forget_own_work(self) -> None:
         super().forget_own_work()
+        if self.history.step:  # at the start, trainers stay in time even if one's weights were replaced
+            self.batches = 0
         self._return_to_anchor()
 
     def own_work(self) -> Tree:
@@ -80,6 +82,7 @@ class LocalReplica(Replica):
             momentum.mul_(settings["momentum"]).add_(change)
             self._anchor[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
         self._return_to_anchor()
+        self.batches = 0
         self.inner.schedule_to((self.history.step + 1) * self._local_steps)
 
     def _return_to_anchor(self) -> None:
@@ -119,7 +122,6 @@ class DiLoCo(SwarmTraining[LocalReplica]):
             "momentum": parse_number(outer_momentum, "outer_momentum", 0, 1),
         }
         self._due_since: float | None = None
-        self._is_late = False  # it has caught up in mid-period
         super().__init__(model, inner, averager, batch_size=batch_size, scheduler=scheduler, terms="DiLoCo")
 
     def _new_replica(self) -> LocalReplica:
@@ -129,19 +131,19 @@ class DiLoCo(SwarmTraining[LocalReplica]):
         replica.walk(gradients, samples)
 
     def _advance(self, replica: LocalReplica, stepper: Stepper) -> None:
-        tally = stepper.publish(confirm=replica.batches == 1 and stepper.last_result is None)
+        is_first = replica.batches == 1 and stepper.last_result is None
+        tally = stepper.publish(confirm=is_first or replica.batches >= self._local_steps)
         if tally.donors:
             stepper.catch_up(returning=True)
-            self._is_late, self._due_since = replica.history.step > 0, None
-        if replica.batches >= self._local_steps or self._should_cut_short(tally.due):
+        if replica.batches >= self._local_steps or self._should_cut_short(tally.due, is_late=stepper.is_late):
             stepper.take_step(after_catching_up=True)
-            replica.batches, self._is_late, self._due_since = 0, False, None
+            replica.batches, self._due_since = 0, None
 
-    def _should_cut_short(self, others_wait: bool) -> bool:
+    def _should_cut_short(self, others_wait: bool, *, is_late: bool) -> bool:
         """A late or slow trainer gives what it has before the others' patience runs out, instead of losing it all."""
         if not others_wait:
             self._due_since = None
             return False
-        self._due_since = self._due_since or time.monotonic()
+        self._due_since = self._due_since or monotonic()
         patience_seconds = self._trainer.attachment.trainer.patience_seconds
-        return self._is_late or time.monotonic() - self._due_since >= patience_seconds / 2
+        return is_late or monotonic() - self._due_since >= patience_seconds / 2

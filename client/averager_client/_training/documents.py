@@ -10,7 +10,6 @@ import json
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -46,15 +45,6 @@ def plain_copy(tree: Any) -> Any:
     if type(tree) in (dict, OrderedDict, defaultdict):
         return {plain_copy(key): plain_copy(value) for key, value in tree.items()}
     raise NotPlain(f"a value of type {type(tree).__name__}")
-
-
-def plain_entries(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the entries that are not plain."""
-    entries = {}
-    for key, value in mapping.items():
-        with suppress(NotPlain):
-            entries[key] = plain_copy(value)
-    return entries
 
 
 class Document:
@@ -179,4 +169,5 @@ def _raw(blob: bytes | torch.Tensor) -> memoryview:
 def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.numel():
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    flat = tensor.detach().cpu().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)  # a lone value is contiguous with any stride

@@ -43,9 +43,17 @@ class Donor:
         self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in replica.pending.values())
 
     async def serve(self) -> None:
-        with suppress(AveragerError):  # the training loop hears of it too
-            while True:
-                self._trainer.transfers.spawn(self._answer(*await self._trainer.attachment.next_wish()))
+        answers: set[asyncio.Task[None]] = set()
+        try:
+            with suppress(AveragerError):  # the training loop hears of it too
+                while True:
+                    wish, pipe = await self._trainer.attachment.next_wish()
+                    answers.add(answer := self._trainer.transfers.spawn(self._answer(wish, pipe)))
+                    answer.add_done_callback(answers.discard)
+        except asyncio.CancelledError:
+            for answer in answers:  # the model is about to hold weights that are not this history's
+                answer.cancel()
+            raise
 
     async def _answer(self, wish: Wish, pipe: Pipe) -> None:
         keeping_alive = asyncio.create_task(_keep_alive(pipe))

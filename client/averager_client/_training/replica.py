@@ -175,21 +175,22 @@ class Replica(abc.ABC):
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         """Takes over the snapshot's tensors. Own work survives only if it began from the same weights, to rounding."""
         history = self.check(snapshot)
-        is_start = not (history.samples or self.history.samples)
-        same = (
-            is_start
-            and distance(sketch(snapshot["weights"].values()), sketch(self.shared_weights.values())) < _ROUNDING_16_BIT
-        )
-        own_buffers = plain_copy(self.buffers.current) if same else {}
+        keeps_work = not (history.samples or self.history.samples) and self._rounds_to(snapshot["weights"])
+        own_buffers = self.buffers.changes()
         self.inner.restore(snapshot["inner"])
         copy_into(self.shared_weights, snapshot["weights"])
         copy_into(self.outer_state(), snapshot["outer"])
         self.weights.publish()
         self.buffers.restore(snapshot["buffers"])
-        self.buffers.write({name: own_buffers[name] for name in self.buffers.statistics() if same})
         self.history = history
-        if not same:
+        if keeps_work:
+            self.buffers.write(own_buffers)
+        else:
             self.forget_own_work()
+
+    def _rounds_to(self, weights: Mapping[str, torch.Tensor]) -> bool:
+        own = self.shared_weights
+        return distance(sketch(weights[name] for name in own), sketch(own.values())) < _ROUNDING_16_BIT
 
     def own_work(self) -> Tree:
         """A copy of what this trainer has done since the last step."""

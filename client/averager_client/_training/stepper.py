@@ -33,6 +33,7 @@ _LARGEST_SNAPSHOT_EXTRA_BYTES = 2**28
 class Stepper:
     def __init__(self, trainer: Trainer, replica: Replica, sequence: Sequence, terms: str, target: int) -> None:
         self.last_result: RoundResult | None = None
+        self.is_late = False  # it has caught up with a run under way, and taken no step since
         self._trainer = trainer
         self._replica = replica
         self._sequence = sequence
@@ -47,7 +48,6 @@ class Stepper:
         dtypes = {parameter.dtype for parameter in replica.weights.parameters.values()}
         trainer.activity.source_dtypes[:] = sorted(SOURCE_DTYPES[dtype] for dtype in dtypes & SOURCE_DTYPES.keys())
         self._serving = _background.run(self._start_serving())
-        self.publish(confirm=False)
 
     def stop(self) -> None:
         _background.soon(self._serving.cancel)
@@ -92,24 +92,21 @@ class Stepper:
         """With `returning`, the run is asked to wait for this trainer once it is close."""
         replica, failures = self._replica, Counter[str]()
         deadline, had_work = Deadline(self._trainer.timeout_seconds), bool(replica.samples and replica.history.samples)
-        goal: int | None = None
         while (tally := self.publish(confirm=True)).donors:
-            goal = tally.head.samples if goal is None else goal
             donor = min(tally.donors, key=lambda donor: failures[donor.trainer])
             # A peer that the leader can dial may still be out of this one's reach.
             wish = pb.Wish(
                 donor=donor, since=replica.history, head=tally.head, via_leader=failures[donor.trainer] % 2 == 1
             )
             try:
-                self._fetch(wish)
+                self._fetch(wish, returning=returning)
             except ProtocolError as error:
                 failures[donor.trainer] += 1
                 self._pause_after(f"catching up from {donor.name!r} failed: {error}", failures.total(), deadline)
                 continue
             logger.info("Caught up from %r, to step %d.", donor.name, replica.history.step)
-            self._returning = returning
-            if not returning and replica.history.samples >= goal:
-                self.publish(confirm=False)
+            if not returning and replica.history.samples >= wish.head.samples:
+                self.publish(confirm=True)
                 break  # a run that does not wait would always be a little further
         if had_work and not replica.samples:
             logger.warning(
@@ -125,7 +122,7 @@ class Stepper:
         arrival = trainer.run(self._sequence, trainer.call(offer, Deadline(trainer.timeout_seconds)), load)
         with replica.changing():
             arrival.write(load)
-            self.last_result, self._returning = arrival.result, False
+            self.last_result, self._returning, self.is_late = arrival.result, False, False
             return self._apply(arrival.outcome, load)
 
     def _apply(self, outcome: Outcome, load: Load) -> bool:
@@ -144,12 +141,20 @@ class Stepper:
         self._show_step()
         return in_step
 
-    def _fetch(self, wish: pb.Wish) -> None:
+    def _fetch(self, wish: pb.Wish, *, returning: bool) -> None:
+        replica = self._replica
         with closing(Download(self._trainer, wish, self._largest_bytes)) as download:
             for document in download.documents():
-                with self._replica.changing():
+                with replica.changing():
                     if not self._take_in(document):
                         raise ProtocolError("its steps do not fit this trainer's weights")
+                self.is_late = replica.history.step > 0
+                if replica.history.samples >= wish.head.samples:
+                    # Not only at the answer's end, which never comes if the run steps faster than this one replays.
+                    self._returning = returning
+                    self.publish(confirm=False)
+                    if not returning:
+                        return
 
     def _take_in(self, document: dict[str, Any]) -> bool:
         replica = self._replica

@@ -35,11 +35,17 @@ def split_parameters(
     return trainable, {name: parameter for name, parameter in sorted(named.items()) if name not in trainable}
 
 
+def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers walk through memory, and silently pair the wrong values where strides differ."""
+    if tensor.is_sparse or tensor.shape != parameter.shape or tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+
 class Weights:
     def __init__(self, parameters: dict[str, torch.nn.Parameter]) -> None:
         self.parameters = parameters
         self._masters = {name: p.detach().float() for name, p in parameters.items() if p.element_size() < 4}
-        self._versions = {name: parameters[name]._version for name in self._masters}
 
     @property
     def values(self) -> dict[str, torch.Tensor]:
@@ -49,15 +55,12 @@ class Weights:
     def publish(self) -> None:
         for name, master in self._masters.items():
             self.parameters[name].detach().copy_(master)
-            self._versions[name] = self.parameters[name]._version
 
     def adopt_edits(self) -> None:
         """What the user has done to a narrow parameter, such as clamping it, must not be lost with the next step."""
         for name, master in self._masters.items():
-            parameter = self.parameters[name].detach()
-            if parameter._version != self._versions[name]:
-                master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
-                self._versions[name] = parameter._version
+            parameter = self.parameters[name].detach()  # its version would not show an edit through `.data`
+            torch.where(master.to(parameter.dtype) == parameter, master, parameter, out=master)
 
     @contextmanager
     def at_full_precision(self, gradients: Mapping[str, torch.Tensor | None]) -> Iterator[None]:
@@ -66,13 +69,16 @@ class Weights:
         Outside the block `param_groups` holds the model's own parameters, where scalers and clipping look.
         """
         before = {name: (parameter.data, parameter.grad) for name, parameter in self.parameters.items()}
+        values = self.values
         try:
             for name, parameter in self.parameters.items():
-                parameter.grad = None
-                parameter.data = self._masters.get(name, parameter.data)
-                gradient = gradients.get(name)
-                parameter.grad = None if gradient is None else gradient.to(parameter.dtype)
+                parameter.grad, parameter.data = None, values[name]
+                if (gradient := gradients.get(name)) is not None:
+                    parameter.grad = laid_out_like(parameter, gradient.to(parameter.dtype))
             yield
+            for name, parameter in self.parameters.items():
+                if parameter.data_ptr() != values[name].data_ptr():  # the optimizer has assigned to `.data`
+                    values[name].copy_(parameter.data)
         finally:
             for name, parameter in self.parameters.items():
                 parameter.grad = None
