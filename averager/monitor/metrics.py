@@ -40,7 +40,7 @@ _PEER: list[_Measure[PeerReport]] = [
     _Measure("peer_outbound_only", "1 if nobody can dial it.", lambda p: p.outbound_only),
     _Measure(
         "peer_link_bytes_per_second",
-        "Its link's speed as measured in rounds.",
+        "What its link has carried in recent rounds, each way.",
         lambda p: p.measured_mbps and p.measured_mbps * 1e6 / 8,
     ),
     _Measure("peer_share_ratio", "The part of the tensors that it reduces.", lambda p: p.share),

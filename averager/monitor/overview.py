@@ -146,7 +146,7 @@ def _peer_row(peer: PeerReport, report: Report) -> list[Cell]:
 
 def _link(peer: PeerReport) -> Cell:
     if peer.measured_mbps:
-        return Cell(number(peer.measured_mbps))
+        return Cell(number(peer.measured_mbps), tag="saturated" if peer.saturated else "")
     return Cell(number(peer.declared_mbps), tag="declared") if peer.declared_mbps else Cell(_UNKNOWN)
 
 

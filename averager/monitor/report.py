@@ -26,6 +26,7 @@ class PeerReport:
     unreachable_reason: str | None
     declared_mbps: float | None
     measured_mbps: float | None
+    saturated: bool
     share: float
 
 
@@ -115,6 +116,7 @@ def _peer(info: swarm_pb2.PeerInfo, link: pb.PeerStatus) -> PeerReport:
         unreachable_reason=info.unreachable_reason or None,
         declared_mbps=_amount(info.bandwidth_mbps) or None,
         measured_mbps=_amount(link.measured_mbps) or None,
+        saturated=link.saturated,
         share=_amount(link.share),
     )
 

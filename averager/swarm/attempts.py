@@ -154,7 +154,7 @@ class Attempts:
         else:
             self._aborted[plan.run, plan.key] = max(self._aborted.get((plan.run, plan.key), 0), plan.round)
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
-            self._view.note_failure(text, warning=False)  # the trainers' own peers warn
+            self._view.failures.append((self._view.now, text))  # its trainers' own peers log it
         verdict.attempt = plan.attempt
         order = pb.Order(verdict=verdict)
         for peer in attempt.participants:

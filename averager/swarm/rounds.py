@@ -55,6 +55,8 @@ class Review:
         sequence.last_round = max(sequence.last_round, *counted)
         self._round = sequence.last_round + 1
         self._benched = self._find_benched()
+        self._is_step = any(key in entry.offers and entry.offers[key].HasField("step") for entry in run.entries)
+        self._awaited_call = "step" if self._is_step else "average"
 
     def decide(self, attempt: Attempt | None) -> None:
         sequence, now = self._sequence, self._view.now
@@ -81,10 +83,13 @@ class Review:
         return f"round {plan.round} is under way, and its mean has not reached {names}"
 
     def _plan(self) -> str | None:
-        if busy := self._in_state(pb.OFFER_STATE_PLANNED, pb.OFFER_STATE_PREPARING):
-            return f"waiting for {_names(busy)} to finish the last phase"
-        steps = [entry for entry in self._in_state(pb.OFFER_STATE_READY) if entry.offers[self._key].HasField("step")]
-        self._refuse([entry for entry in steps if not entry.at_head], pb.FAULT_BEHIND, "the run has moved on")
+        if busy := self._in_state(pb.OFFER_STATE_PREPARING):
+            return f"PowerSGD's second factors are being computed by {_names(busy)}"
+        if busy := self._in_state(pb.OFFER_STATE_PLANNED):
+            return f"the last attempt's verdict is on its way to {_names(busy)}"
+        if self._is_step:
+            behind = [entry for entry in self._in_state(pb.OFFER_STATE_READY) if not entry.at_head]
+            self._refuse(behind, pb.FAULT_BEHIND, "the run has moved on")
         offering = self._in_state(pb.OFFER_STATE_READY)
         ready = [entry for entry in offering if entry.id not in self._benched]
         if second := [entry for entry in offering if entry.offers[self._key].phase == pb.PHASE_Q]:
@@ -110,14 +115,13 @@ class Review:
         missing = [] if self._tools.attempts.is_retry(self._run.name, self._key, self._round) else self._missing()
         if missing and not self._view.reached(sequence.quorum_at + patience):
             sequence.awaited = [entry.id for entry in missing]
-            return f"waiting up to {patience:g} s for {_names(missing)} to call average"
+            return f"waiting up to {patience:g} s for {_names(missing)} to call {self._awaited_call}"
         if (reason := self._start(ready)) is not None:
             return reason
 
         sequence.attendance.keep_only({entry.id for entry in self._run.entries})
         for entry in ready:
-            offer = entry.offers[self._key]
-            if offer.weight or not offer.HasField("step"):  # a late optimizer comes back with weight 0
+            if entry.offers[self._key].weight or not self._is_step:  # a late optimizer comes back with weight 0
                 sequence.attendance.attended(entry.id, self._round)
         for entry in missing:
             sequence.attendance.missed(entry.id)
@@ -192,14 +196,14 @@ class Review:
             return f"{entry.name!r} had no usable tensors for this round"
         if entry.offers:
             return f"{entry.name!r} is waiting on key {list_names(entry.offers)}, not {self._key!r}"
-        if entry.trainer.HasField("training"):
-            return f"{entry.name!r} {'has not called step' if entry.at_head else 'is catching up'}"
-        return f"{entry.name!r} has not called average"
+        if self._is_step and entry.trainer.HasField("training") and not entry.at_head:
+            return f"{entry.name!r} is catching up"
+        return f"{entry.name!r} has not called {self._awaited_call}"
 
     def _missing(self) -> list[Entry]:
         attendance, key, entries = self._sequence.attendance, self._key, self._run.entries
         able = [e for e in entries if key not in e.offers and not e.trainer.paused and e.id not in self._benched]
-        if self._round > 1 and any(key in e.offers and e.offers[key].HasField("step") for e in entries):
+        if self._round > 1 and self._is_step:
             # A run under way does not pause for a download. An optimizer is back once it has caught up.
             able = [entry for entry in able if entry.at_head or entry.trainer.training.returning]
             for entry in able:

@@ -55,9 +55,9 @@ class View:
     def note(self, text: str, *, warning: bool = False) -> None:
         self.effects.append(Note(text, warning))
 
-    def note_failure(self, text: str, *, warning: bool = True) -> None:
+    def note_failure(self, text: str) -> None:
         self.failures.append((self.now, text))
-        self.note(text, warning=warning)
+        self.note(text, warning=True)
 
     def address_of(self, peer: pb.PeerInfo) -> str:
         """Behind port forwarding, the address that the user typed works where the advertised one may not."""

@@ -98,7 +98,7 @@ class Trainer:
     def _count(self, call: Call, load: Load, result: RoundResult) -> None:
         activity, now = self.activity, time.monotonic()
         values = sum(tensor.numel() for tensor in (*load.tensors.values(), *load.exact.values()))
-        cycle_seconds = result.seconds if self._last_round_at is None else now - self._last_round_at
+        cycle_seconds = 0.0 if self._last_round_at is None else now - self._last_round_at
         self._last_round_at = now
         activity.rounds += 1
         activity.bytes_sent += result.bytes_sent
@@ -111,8 +111,9 @@ class Trainer:
         if is_main and self.stop_optimizer is None:
             activity.source_dtypes[:] = sorted({SOURCE_DTYPES[tensor.dtype] for tensor in load.tensors.values()})
         self._largest_values = max(self._largest_values, values)
-        kept = _RECENT_SECONDS / (_RECENT_SECONDS + cycle_seconds)
-        self._recent_samples = kept * self._recent_samples + (call.offer.weight if is_main else 0.0)
-        self._recent_seconds = kept * self._recent_seconds + cycle_seconds
-        activity.samples_per_second = self._recent_samples / max(self._recent_seconds, 1e-9)
+        if cycle_seconds:  # nobody knows how long the first round's samples took
+            kept = _RECENT_SECONDS / (_RECENT_SECONDS + cycle_seconds)
+            self._recent_samples = kept * self._recent_samples + (call.offer.weight if is_main else 0.0)
+            self._recent_seconds = kept * self._recent_seconds + cycle_seconds
+            activity.samples_per_second = self._recent_samples / self._recent_seconds
         self.show_activity()

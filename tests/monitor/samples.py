@@ -27,7 +27,7 @@ def busy_status():
     status = pb.Status(
         asked="h",
         roster=swarm_pb2.Roster(leadership=swarm_pb2.Leadership(leader=hub, term=3), peers=[hub, laptop]),
-        peers=[pb.PeerStatus(id="l"), pb.PeerStatus(id="h", measured_mbps=800, share=1)],
+        peers=[pb.PeerStatus(id="l"), pb.PeerStatus(id="h", measured_mbps=800, saturated=True, share=1)],
         runs=[pb.RunStatus(name="gpt", min_trainers=2, rounds=41, last_round_seconds=0.25)],
         failures=[pb.Failure(age_seconds=300, reason="an older one"), pb.Failure(age_seconds=7, reason="a newer one")],
     )

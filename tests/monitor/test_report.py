@@ -37,6 +37,7 @@ def test_the_public_fields_keep_their_names_and_values():
         "unreachable_reason": None,
         "declared_mbps": None,
         "measured_mbps": 800,
+        "saturated": True,
         "share": 1,
     }
     assert fast == {
