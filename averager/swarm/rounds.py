@@ -203,11 +203,12 @@ class Review:
     def _missing(self) -> list[Entry]:
         attendance, key, entries = self._sequence.attendance, self._key, self._run.entries
         able = [e for e in entries if key not in e.offers and not e.trainer.paused and e.id not in self._benched]
-        if self._round > 1 and self._is_step:
+        lineages = {e.trainer.training.lineage for e in entries if key in e.offers and e.offers[key].HasField("step")}
+        if self._round > 1 and lineages:
             # A run under way does not pause for a download. An optimizer is back once it has caught up.
             able = [entry for entry in able if entry.at_head or entry.trainer.training.returning]
-            for entry in able:
-                if attendance.is_away(entry.id):
+            for entry in able:  # one that was refused is at the head too, but of a lineage of its own
+                if attendance.is_away(entry.id) and entry.trainer.training.lineage in lineages:
                     attendance.attended(entry.id, self._round - 1)
         return [entry for entry in able if attendance.expects(entry.id, self._round)]
 
