@@ -118,8 +118,8 @@ async def serve_lane(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sen
     tasks.spawn(_read_uploads(stream, reduction, sender, owed))
     for index in range(len(reduction.ranges)):
         mean, ready_at = await reduction.mean(index)
+        reduction.bytes_sent += mean.size_bytes  # first, since the commit can come before the send returns
         await stream.send(mean.fill(Chunk(ready_seconds=max(ready_at - opened_at, 0.0))))
-        reduction.bytes_sent += mean.size_bytes
 
 
 async def _read_uploads(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sender: str, owed: int) -> None:
