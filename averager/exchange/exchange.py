@@ -140,7 +140,7 @@ class Exchange:
                     tasks.spawn(self._guard(route, self._probe(route)))
 
     def _on_bad_upload(self, sender: str, error: Exception) -> None:
-        self._observer.failed(self, f"the chunks of peer {sender} could not be summed: {error}", "")
+        self._observer.failed(self, f"the chunks of peer {sender} could not be summed: {error}", self._me)
 
     async def _probe(self, route: _Route) -> None:
         before = len(route.mean)

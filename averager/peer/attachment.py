@@ -59,8 +59,8 @@ class Attachment(Protocol):
     async def next_wish(self) -> tuple[Wish, Pipe]:
         """Another trainer's wish, and where the answer goes."""
 
-    async def close(self) -> None:
-        """Leaves the run cleanly."""
+    async def close(self, *, clean: bool = True) -> None:
+        """Leaves the run. Only clean departures can end it for the others."""
 
 
 class LocalAttachment:
@@ -145,8 +145,10 @@ class LocalAttachment:
     async def next_wish(self) -> tuple[Wish, Pipe]:
         return await self._relay.next_wish(self.trainer.id)
 
-    async def close(self) -> None:
+    async def close(self, *, clean: bool = True) -> None:
         """Lingers until a leader has taken note, so that the others can tell a run's end from a crash."""
+        if not clean:
+            self.drop()
         if not self.is_attached:
             return
         self._rounds.withdraw_all(self.trainer.id)

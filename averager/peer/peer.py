@@ -78,13 +78,13 @@ class Peer:
     def attach(self, trainer: pb.Trainer) -> LocalAttachment:
         return LocalAttachment(self._driver, self._rounds, self._relay, self.desk, trainer)
 
-    async def close(self, *own: LocalAttachment) -> None:
-        """Lingers, for a bounded time, until others have what they need. `own` trainers leave cleanly with it."""
+    async def close(self, *own: LocalAttachment, clean: bool = True) -> None:
+        """Lingers, for a bounded time, until others have what they need. `own` trainers leave with it."""
         with self._driver.acting() as node:
             node.member.leave()
         await asyncio.gather(
             self._driver.until(lambda: node.member.is_idle or node.is_stranded, LINGER_SECONDS),
-            *(attachment.close() for attachment in own),
+            *(attachment.close(clean=clean) for attachment in own),
         )
         await self._trainer_service.close(LINGER_SECONDS)
         await self._driver.stop()

@@ -56,7 +56,12 @@ class Relay:
         self._expected[ticket] = pipe
 
     def claim(self, ticket: str) -> Pipe | None:
-        return self._expected.pop(ticket, None)
+        """Where a Give's parcels go. A follower passes them on: the giver may reach the leader only through it."""
+        pipe, role = self._expected.pop(ticket, None), self._node.role
+        if pipe is None and isinstance(role, Follower) and not role.is_tunnelled:
+            pipe = Pipe(self._node.view.silence_seconds)
+            self._tasks.spawn(push(self._dialer, role.address, ticket, pipe))
+        return pipe
 
     def forget(self, donor: str) -> None:
         queue = self._queues.pop(donor, None)

@@ -106,7 +106,7 @@ class Rounds:
     def failed(self, exchange: Exchange, reason: str, reducer: str) -> None:
         if exchange.plan.attempt not in self._exchanges:
             return
-        if reducer:
+        if reducer not in ("", self._view.me.id):
             reason = f"the link to {self._view.name_of(reducer)} failed: {reason}"
             self._connections.drop(reducer)
         with self._driver.acting() as node:

@@ -23,6 +23,32 @@ from averager.v1 import trainer_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
 from averager.v1.training_pb2 import Tally, Wish
 
+SLOWEST_REDIAL_SECONDS = 1.0  # of a trainer that has lost its server
+_MEAN_KEPT_SECONDS = 30.0
+
+
+class _LastMeans:
+    """Each trainer's last mean of each key, for a while: its download may break off."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, str], tuple[int, Mean, asyncio.TimerHandle]] = {}
+
+    def keep(self, slot: tuple[str, str], serial: int, mean: Mean) -> None:
+        self.take(slot, serial)
+        self._kept[slot] = serial, mean, asyncio.get_running_loop().call_later(_MEAN_KEPT_SECONDS, self._kept.pop, slot)
+
+    def take(self, slot: tuple[str, str], serial: int) -> Mean | None:
+        """Forgets the mean, and returns it if it answers this serial."""
+        if slot not in self._kept:
+            return None
+        kept_serial, mean, expiry = self._kept.pop(slot)
+        expiry.cancel()
+        return mean if kept_serial == serial else None
+
+    def clear(self) -> None:
+        for slot in list(self._kept):
+            self.take(slot, 0)
+
 
 class TrainerService:
     def __init__(
@@ -35,6 +61,8 @@ class TrainerService:
         self._attached: dict[str, LocalAttachment] = {}
         self._listeners: set[Silence] = set()
         self._answering: set[asyncio.Future[None]] = set()
+        self._last_means = _LastMeans()
+        self._regrouping: asyncio.Task[None] | None = None
         self._closed = False
 
     async def close(self, grace_seconds: float) -> None:
@@ -44,6 +72,9 @@ class TrainerService:
             await asyncio.wait(self._answering, timeout=grace_seconds)
         for silence in self._listeners:
             silence.stop()
+        self._last_means.clear()
+        if self._regrouping is not None:
+            self._regrouping.cancel()
 
     async def Attach(self, _: object, context: Context) -> None:
         identity = caller_identity(context)
@@ -60,9 +91,7 @@ class TrainerService:
             if (first := await stream.receive()) is None:
                 return
             attachment = await self._find(context, identity, first.offer.trainer)
-            manifest, chunks = await _receive_vector(stream, first.offer)
-            outcome = await attachment.contribute(first.offer, manifest, ChunkVector(chunks))
-            chunks.clear()
+            outcome = await self._take_part(stream, attachment, first.offer)
             if isinstance(outcome, Mean):
                 await self._send_mean(stream, outcome)
             elif outcome is not None:
@@ -95,10 +124,29 @@ class TrainerService:
         self._relay.expect(wish.ticket, pipe)
         return wish
 
+    async def _take_part(
+        self, stream: Stream[pb.Answer, pb.Submission], attachment: LocalAttachment, offer: swarm_pb2.Offer
+    ) -> Mean | swarm_pb2.Refusal | None:
+        slot, serial, is_last = (offer.trainer, offer.key), offer.serial, offer.phase != swarm_pb2.PHASE_P
+        again = self._last_means.take(slot, serial)
+        manifest, chunks = await _receive_vector(stream, offer)
+        if again is not None and is_last:
+            outcome: Mean | swarm_pb2.Refusal | None = again
+        else:
+            if self._regrouping is not None:
+                await asyncio.wait([self._regrouping])
+            outcome = await attachment.contribute(offer, manifest, ChunkVector(chunks))
+        if isinstance(outcome, Mean) and is_last:
+            self._last_means.keep(slot, serial, outcome)
+        return outcome
+
     async def _host(self, stream: Stream[pb.Attached, pb.Presence], first: pb.Presence) -> None:
         trainer, view = first.trainer, self._driver.node.view
         if earlier := self._attached.get(trainer.id):
             earlier.drop()
+        if first.ledger and self._regrouping is None and not view.ledger.knows(trainer.id):
+            # It has outlived this server's last start. Others have too, and may know of a later round.
+            self._regrouping = self._tasks.spawn(asyncio.sleep(1.5 * SLOWEST_REDIAL_SECONDS))
         view.ledger.merge(first.ledger)
         attachment = self._attached[trainer.id] = self._attach(trainer)
         silence = Silence()

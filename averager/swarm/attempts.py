@@ -39,7 +39,7 @@ class Attempts:
         self._penalties = penalties
         self.open: dict[str, Attempt] = {}
         self._started: dict[int, int] = {}  # how many this leader has started in each of its terms
-        self._aborted: dict[tuple[str, str], int] = {}  # by run and key: the round, until the next attempt starts
+        self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts
 
     def start(self, plan: pb.Plan) -> None:
         view = self._view
@@ -82,9 +82,10 @@ class Attempts:
         if not attempt.crawl_tolerated:
             self._end(attempt, pb.Verdict(reason=self._penalties.why_benched(crawl.peer) or ""))
 
-    def is_retry(self, run: str, key: str, round_number: int) -> bool:
-        """An offer's failures cannot tell: a peer that was away brings them from a round that is long over."""
-        return self._aborted.get((run, key), 0) >= round_number
+    def aborted(self, run: str, key: str, round_number: int) -> pb.Plan | None:
+        """The attempt that a round would retry. Offers cannot tell: a peer that was away brings old failures."""
+        plan = self._aborted.get((run, key))
+        return plan if plan and plan.round >= round_number else None
 
     def unstaged(self, attempt: Attempt) -> list[str]:
         staged = {peer for peer, progress in self._progress(attempt).items() if progress.stage == pb.STAGE_STAGED}
@@ -115,7 +116,7 @@ class Attempts:
         for peer, progress in self._progress(attempt).items():
             if progress.stage == pb.STAGE_FAILED:
                 if progress.reducer and not attempt.adopted:
-                    self._penalties.link_broke(peer, progress.reducer, progress.reason)
+                    self._penalties.link_broke(peer, progress.reducer)
                 return f"at {view.name_of(peer)}, {progress.reason}"
         for peer in attempt.contributors:
             if peer in self._roster.followers and peer not in attempt.holders:
@@ -152,7 +153,7 @@ class Attempts:
                 now = self._view.now
                 self._statistics.speeds.observe(plan, self._flows(attempt), now - attempt.opened_at, now)
         else:
-            self._aborted[plan.run, plan.key] = max(self._aborted.get((plan.run, plan.key), 0), plan.round)
+            self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
             self._view.failures.append((self._view.now, text))  # its trainers' own peers log it
         verdict.attempt = plan.attempt

@@ -42,6 +42,7 @@ class Leader:
         )
         self._active: dict[tuple[str, str], Sequence] = {}  # by run and key
         self._idle: dict[tuple[str, str], Sequence] = {}
+        self._run_names: set[str] = set()
         self._admit(member.hello(), None, self._order_self)
         self.roster.announce()
 
@@ -118,6 +119,9 @@ class Leader:
         for name in [name for name in self._active if name not in offered]:
             self._idle[name] = self._active.pop(name)
             self._idle[name].restart_clocks()
+        if ended := self._run_names - self.runs.keys():  # a run that takes up the name later starts afresh
+            self._idle = {name: sequence for name, sequence in self._idle.items() if name[0] not in ended}
+        self._run_names = set(self.runs)
         while len(self._idle) > _IDLE_SEQUENCES_KEPT:
             del self._idle[next(iter(self._idle))]
 

@@ -43,6 +43,9 @@ class Ledger:
         entry = self._entries.get((trainer, key, False))
         return entry is not None and entry.serial == serial
 
+    def knows(self, trainer: str) -> bool:
+        return any(slot[0] == trainer for slot in self._entries)
+
     def last_round(self, trainer: str, key: str, *, p_phase: bool = False) -> int:
         entry = self._entries.get((trainer, key, p_phase))
         return 0 if entry is None else entry.round

@@ -51,7 +51,7 @@ class Member:
     def attach(self, trainer: pb.Trainer) -> None:
         self.trainers[trainer.id] = trainer
         # One that outlived its server may be the only witness of its last rounds.
-        self._ledger_is_news |= any(entry.trainer == trainer.id for entry in self._view.ledger)
+        self._ledger_is_news |= self._view.ledger.knows(trainer.id)
         self.changed = True
 
     def pause(self, trainer: str, paused: bool) -> None:

@@ -9,13 +9,20 @@ from averager.v1.tensor_pb2 import ManifestPage, TensorSpec
 _MANIFESTS_KEPT = 8
 
 
+Signature = tuple[bytes, int, str, int, int]
+
+
+def signature(offer: pb.Offer) -> Signature:
+    """All that must be equal across a round."""
+    return offer.digest, offer.rank, offer.terms, offer.values, offer.exact_values
+
+
 def group_by_shapes(view: View, ready: list[Entry], key: str) -> list[list[Entry]]:
     """Groups of offers that fit together. The first holds: it has the most trainers that have already been in
     a round, or else the most trainers, or else the longest-standing one."""
-    groups: dict[tuple[bytes, int, str, int, int], list[Entry]] = {}
+    groups: dict[Signature, list[Entry]] = {}
     for entry in ready:
-        offer = entry.offers[key]
-        groups.setdefault((offer.digest, offer.rank, offer.terms, offer.values, offer.exact_values), []).append(entry)
+        groups.setdefault(signature(entry.offers[key]), []).append(entry)
 
     def standing(group: list[Entry]) -> tuple[int, int]:
         return sum(view.ledger.last_round(entry.id, key) > 0 for entry in group), len(group)

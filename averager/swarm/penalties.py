@@ -23,11 +23,11 @@ class _Penalty:
     reason: str = ""
     credit_seconds: float = 0.0
 
-    def renew(self, now: float, reason: str) -> None:
+    def renew(self, now: float) -> None:
         forgiven = now > self.until + _LONGEST_PENALTY_SECONDS
         doubled = 0.0 if forgiven else min(2 * self.seconds, _LONGEST_PENALTY_SECONDS)
         self.seconds = max(doubled, _FIRST_PENALTY_SECONDS)
-        self.until, self.reason = now + self.seconds, reason
+        self.until = now + self.seconds
 
 
 class Penalties:
@@ -37,10 +37,11 @@ class Penalties:
         self._benched: dict[str, _Penalty] = {}
         self.last_break_at = -float("inf")
 
-    def link_broke(self, contributor: str, reducer: str, reason: str) -> None:
+    def link_broke(self, contributor: str, reducer: str) -> None:
+        """A reducer that fails at its own work names itself at both ends."""
         view = self._view
         self.last_break_at = view.now
-        self._broken.setdefault((contributor, reducer), _Penalty()).renew(view.now, reason)
+        self._broken.setdefault((contributor, reducer), _Penalty()).renew(view.now)
         unreached = [to for (of, to), p in self._broken.items() if of == contributor and p.until > view.now]
         if len(unreached) >= 2:
             self._bench(contributor, f"it cannot reach {' or '.join(map(view.name_of, unreached[:2]))}")
@@ -63,7 +64,9 @@ class Penalties:
 
     def may_reduce(self, peer: str, contributors: Collection[str]) -> bool:
         now = self._view.now
-        broken = (of in contributors and p.until > now for (of, to), p in self._broken.items() if to == peer)
+        broken = (
+            (of in contributors or of == to) and p.until > now for (of, to), p in self._broken.items() if to == peer
+        )
         return not any(broken) and self.why_benched(peer) is None
 
     def forget_gone(self, present: Collection[str]) -> None:
@@ -78,5 +81,6 @@ class Penalties:
 
     def _bench(self, peer: str, reason: str) -> _Penalty:
         penalty = self._benched.setdefault(peer, _Penalty())
-        penalty.renew(self._view.now, reason)
+        penalty.renew(self._view.now)
+        penalty.reason = reason
         return penalty

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from averager.errors import suggest
 from averager.swarm.attempts import Attempt, Attempts
 from averager.swarm.attendance import Attendance
-from averager.swarm.mismatch import Manifests, group_by_shapes
+from averager.swarm.mismatch import Manifests, Signature, group_by_shapes, signature
 from averager.swarm.penalties import Penalties
 from averager.swarm.plans import Drafter
 from averager.swarm.runs import Entry, Run
@@ -21,6 +21,8 @@ class Sequence:
     """What the leader remembers of one run's key. A new leader can do without it."""
 
     last_round: int = 0
+    signature: Signature | None = None  # of the last round planned
+    last_size: int = 0  # how many trainers that round had
     attendance: Attendance = field(default_factory=Attendance)
     quorum_at: float | None = None
     mismatch_at: float | None = None
@@ -54,9 +56,9 @@ class Review:
         counted = (tools.view.ledger.last_round(entry.id, key) for entry in run.entries)
         sequence.last_round = max(sequence.last_round, *counted)
         self._round = sequence.last_round + 1
-        self._benched = self._find_benched()
         self._is_step = any(key in entry.offers and entry.offers[key].HasField("step") for entry in run.entries)
         self._awaited_call = "step" if self._is_step else "average"
+        self._benched = self._find_benched()
 
     def decide(self, attempt: Attempt | None) -> None:
         sequence, now = self._sequence, self._view.now
@@ -99,8 +101,13 @@ class Review:
         if len(groups) > 1:
             return self._refuse_odd_ones(groups)
         self._sequence.mismatch_at = None
-        if len(ready) < self._min_trainers:
+        if veterans := self._veterans_to_hear(ready):
+            return f"these tensors differ from the last round's, so {_names(veterans)} must say which hold"
+        # Waiting for these would be a deadlock if they, on another key, wait for the ready ones.
+        moved_on = [entry for entry in self._in_state(pb.OFFER_STATE_SKIPPING) if self._waits_elsewhere(entry)]
+        if not ready or len(ready) + len(moved_on) < self._min_trainers:
             self._sequence.quorum_at = None
+            self._refuse_lost(ready)
             self._sequence.awaited = [entry.id for entry in self._run.entries if self._key not in entry.offers]
             return self._too_few(ready)
         if not any(self._tools.drafter.weight(entry.offers[self._key]) for entry in ready):
@@ -111,14 +118,17 @@ class Review:
         sequence, patience = self._sequence, self._run.patience_seconds
         if sequence.quorum_at is None:
             sequence.quorum_at = self._view.now
-        # A retry has done its waiting.
-        missing = [] if self._tools.attempts.is_retry(self._run.name, self._key, self._round) else self._missing()
+        aborted = self._tools.attempts.aborted(self._run.name, self._key, self._round)
+        missing = [] if aborted else self._missing()  # a retry has done its waiting
+        ready = self._without_quitters(ready, aborted) if aborted else ready
         if missing and not self._view.reached(sequence.quorum_at + patience):
             sequence.awaited = [entry.id for entry in missing]
             return f"waiting up to {patience:g} s for {_names(missing)} to call {self._awaited_call}"
         if (reason := self._start(ready)) is not None:
             return reason
 
+        sequence.last_size = len(ready)
+        sequence.signature = signature(ready[0].offers[self._key])
         sequence.attendance.keep_only({entry.id for entry in self._run.entries})
         for entry in ready:
             if entry.offers[self._key].weight or not self._is_step:  # a late optimizer comes back with weight 0
@@ -131,6 +141,36 @@ class Review:
         self._refuse(self._in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
         return None
 
+    def _without_quitters(self, ready: list[Entry], aborted: pb.Plan) -> list[Entry]:
+        """A trainer whose timeout is shorter than a round would otherwise abort every attempt at it."""
+        serials = {contribution.trainer: contribution.serial for contribution in aborted.contributions}
+        offers = {entry: entry.offers[self._key] for entry in ready}
+        rest = [entry for entry, offer in offers.items() if serials.get(entry.id, offer.serial) == offer.serial]
+        has_weight = any(self._tools.drafter.weight(offers[entry]) for entry in rest)
+        return rest if len(rest) >= self._min_trainers and has_weight else ready
+
+    def _veterans_to_hear(self, ready: list[Entry]) -> list[Entry]:
+        """Newcomers with another model must not take a run over while its trainers are busy."""
+        if not ready or self._sequence.signature in (None, signature(ready[0].offers[self._key])):
+            return []
+        veterans = [entry for entry in self._run.entries if self._view.ledger.last_round(entry.id, self._key)]
+        return [] if any(entry in veterans for entry in ready) else veterans
+
+    def _waits_elsewhere(self, entry: Entry) -> bool:
+        return any(key != self._key and offer.state == pb.OFFER_STATE_READY for key, offer in entry.offers.items())
+
+    def _refuse_lost(self, ready: list[Entry]) -> bool:
+        """Ends calls whose contribution has been counted, if no further round can come to answer them."""
+        ledger, key = self._view.ledger, self._key
+        lost = [e for e in ready if e.offers[key].weight and ledger.has_counted(e.id, key, e.offers[key].serial)]
+        others = (entry for entry in self._run.entries if entry not in ready)
+        if not lost or len(self._run.entries) < self._min_trainers or not all(map(self._waits_elsewhere, others)):
+            return False
+        self._refuse(
+            lost, pb.FAULT_PEER, "This contribution was counted in a round whose mean was lost on its way here."
+        )
+        return True
+
     def _plan_q_phase(self, entries: list[Entry]) -> str | None:
         key, ledger = self._key, self._view.ledger
         current = [
@@ -139,7 +179,8 @@ class Review:
             if entry.id not in self._benched and ledger.last_round(entry.id, key, p_phase=True) >= self._round
         ]
         group = [entry for entry in current if entry.offers[key].basis == current[0].offers[key].basis]
-        if len(group) >= self._min_trainers and any(self._tools.drafter.weight(e.offers[key]) for e in group):
+        needed = min(self._sequence.last_size or self._min_trainers, self._min_trainers)  # P may have had skippers
+        if len(group) >= needed and any(self._tools.drafter.weight(e.offers[key]) for e in group):
             return self._start(group)
         self._refuse(entries, pb.FAULT_START_AGAIN, "too few trainers of the P phase are left")
         return "starting again from the P phase"
@@ -163,13 +204,10 @@ class Review:
         return f"the tensors of {_names(groups[1])} do not match those of {_names(groups[0])}"
 
     def _no_weight(self, ready: list[Entry]) -> str:
+        if self._refuse_lost(ready):
+            return "a contribution was already counted"
         if others := [entry for entry in self._run.entries if entry not in ready]:
             return f"every ready trainer has weight 0, so the round waits for {_names(others)}"
-        for entry in ready:
-            if entry.offers[self._key].weight:
-                reason = "This contribution was counted in a round whose mean was lost on its way here."
-                self._refuse([entry], pb.FAULT_PEER, reason)
-                return "a contribution was already counted"
         reason = f"Every trainer of run {self._run.name!r} gave weight 0, so there is no mean. One must give more."
         self._refuse(ready, pb.FAULT_NO_WEIGHT, reason)
         return reason
@@ -216,8 +254,12 @@ class Review:
         """Why trainers sit out, by id. Nobody does if the run cannot do without them."""
         entries, why_benched = self._run.entries, self._tools.penalties.why_benched
         benched = {entry.id: why for entry in entries if (why := why_benched(entry.host.info.id))}
-        rest = [entry for entry in entries if entry.id not in benched and not entry.trainer.paused] if benched else []
+        rest = [entry for entry in entries if entry.id not in benched and self._is_at_hand(entry)] if benched else []
         return benched if len(rest) >= self._min_trainers else {}
+
+    def _is_at_hand(self, entry: Entry) -> bool:
+        is_away = not entry.at_head if self._is_step else self._sequence.attendance.is_away(entry.id)
+        return self._key in entry.offers or not (entry.trainer.paused or is_away)
 
     def _in_state(self, *states: pb.OfferState.ValueType) -> list[Entry]:
         key = self._key

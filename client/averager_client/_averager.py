@@ -3,6 +3,7 @@
 import atexit
 import math
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import torch
 
 from averager.address import parse_destination
 from averager.compression.setting import parse_compression
-from averager.errors import ConfigError, NonFiniteError
+from averager.errors import ConfigError, NonFiniteError, RunEnded
 from averager.monitor.report import status_report
 from averager.peer.attachment import LINGER_SECONDS
 from averager.peer.peer import new_id
@@ -23,9 +24,10 @@ from averager_client._call import Call
 from averager_client._inputs import Inputs, Tensors, require_finite
 from averager_client._results import RoundFuture, RoundResult
 from averager_client._sequence import Load, Named, Sequence, require_same_model
-from averager_client._trainer import OPTIMIZER_KEY, Trainer
+from averager_client._trainer import OPTIMIZER_KEY, Arrival, Trainer
 from averager_client._waiting import Deadline
 
+_KEYS_KEPT = 1024
 _LIGHTEST, _HEAVIEST = 1e-15, 1e15  # so that the ratio of two weights fits float32
 
 
@@ -99,7 +101,7 @@ class Averager:
             connection = _background.run(_connect.attach(address, settings.secret, trainer))
         self._trainer = Trainer(connection, codec, timeout_seconds)
         self._attachment = connection.attachment
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     @property
     def address(self) -> str | None:
@@ -123,7 +125,11 @@ class Averager:
             timeout: Seconds until `RoundTimeout`. It defaults to the constructor's.
         """
         inputs = Inputs(tensors)
-        return self._run(*self._begin(weight, key, timeout), inputs.tensors, inputs)()
+        sequence, call = self._begin(weight, key, timeout)
+        try:
+            return _write(self._trainer.run(sequence, call, Load(inputs.tensors)), inputs)
+        finally:
+            sequence.in_flight.release()
 
     def average_async(
         self, tensors: Tensors, *, weight: float = 1.0, key: str = "", timeout: float | None = None
@@ -135,11 +141,12 @@ class Averager:
         try:
             # Here too, so that the error is raised by the call that made it. It also waits for a GPU's copies.
             require_finite(snapshot if call.offer.weight else {})
-        except NonFiniteError:
+        except BaseException as error:
             sequence.in_flight.release()
-            call.skip()
+            if isinstance(error, NonFiniteError):
+                call.skip()
             raise
-        return RoundFuture(lambda: self._run(sequence, call, snapshot, inputs), call.reason)
+        return RoundFuture(lambda: self._run_in_background(sequence, call, snapshot, inputs), call.reason)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -179,15 +186,13 @@ class Averager:
 
     def close(self) -> None:
         """Leaves the run, after a bounded wait until the others have what they need. It also runs at exit."""
-        if not (self._trainer.is_closed or _background.is_forked()):
-            atexit.unregister(self.close)
-            self._trainer.close(LINGER_SECONDS)
+        self._close_after(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close_after(error)
 
     def __repr__(self) -> str:
         trainer = self._attachment.trainer
@@ -200,31 +205,52 @@ class Averager:
         seconds = self._trainer.timeout_seconds if timeout is None else parse_number(timeout, "timeout", 0)
         call = self._trainer.call(pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
         with self._lock:
-            sequence = self._sequences.setdefault(key, Sequence(self._trainer.compression))
+            sequence = self._sequences[key] = self._sequences.pop(key, None) or Sequence(self._trainer.compression)
+            if len(self._sequences) > 2 * _KEYS_KEPT:
+                self._forget_old_keys()
             if not sequence.in_flight.acquire(blocking=False):
                 raise ConfigError(f"A round is already in flight on key {key!r}. Wait for it, or use another key.")
         return sequence, call
 
-    def _run(self, sequence: Sequence, call: Call, source: Named, inputs: Inputs) -> Callable[[], RoundResult]:
+    def _run_in_background(
+        self, sequence: Sequence, call: Call, snapshot: Named, inputs: Inputs
+    ) -> Callable[[], RoundResult]:
         """Waits for the round, frees the key, and returns the function that writes the mean."""
         try:
-            arrival = self._trainer.run(sequence, call, Load(source))
+            arrival = self._trainer.run(sequence, call, Load(snapshot))
+            arrival.commit()
         finally:
             sequence.in_flight.release()
+        return lambda: _write(arrival, inputs)
 
-        def write() -> RoundResult:
-            with _background.uninterrupted(), torch.inference_mode():
-                arrival.write(Load(inputs.tensors))
-                inputs.write_back()
-            return arrival.result
+    def _close_after(self, error: BaseException | None) -> None:
+        """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
+        if not (self._trainer.is_closed or _background.is_forked()):
+            atexit.unregister(self._close_at_exit)
+            crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
+            self._trainer.close(LINGER_SECONDS, clean=not crashed)
 
-        return write
+    def _close_at_exit(self) -> None:
+        self._close_after(getattr(sys, "last_value", None))
+
+    def _forget_old_keys(self) -> None:
+        """Keys such as f"loss-{step}" would pile up. All that goes with one is its count of missed rounds."""
+        for key, sequence in list(self._sequences.items())[:-_KEYS_KEPT]:
+            if sequence.memory is None and not sequence.in_flight.locked():
+                del self._sequences[key]
 
     def _count_pause(self, change: int) -> None:
         with self._lock:
             self._pauses += change
             if not self._trainer.is_closed:
                 _background.run(self._attachment.pause(self._pauses > 0))
+
+
+def _write(arrival: Arrival, inputs: Inputs) -> RoundResult:
+    with _background.uninterrupted(), torch.inference_mode():
+        arrival.write(Load(inputs.tensors))
+        inputs.write_back()
+    return arrival.result
 
 
 def _parse_weight(weight: object) -> float:

@@ -19,13 +19,13 @@ from averager_client._remote import RemoteAttachment
 @dataclass(frozen=True)
 class Connection:
     attachment: Attachment
-    close: Callable[[], Coroutine[Any, Any, None]]
+    close: Callable[[bool], Coroutine[Any, Any, None]]  # takes whether the departure is clean
 
 
 async def embed(settings: PeerSettings, trainer: pb.Trainer) -> Connection:
     peer = await Peer.start(settings)
     attachment = peer.attach(trainer)
-    return Connection(attachment, lambda: peer.close(attachment))
+    return Connection(attachment, lambda clean: peer.close(attachment, clean=clean))
 
 
 async def attach(address: Address, secret: str | None, trainer: pb.Trainer) -> Connection:
@@ -33,4 +33,4 @@ async def attach(address: Address, secret: str | None, trainer: pb.Trainer) -> C
     presence = Presence(Dialer(credentials), str(address), trainer)
     await presence.start()
     attachment = RemoteAttachment(presence)
-    return Connection(attachment, attachment.close)
+    return Connection(attachment, lambda clean: attachment.close(clean=clean))

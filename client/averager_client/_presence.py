@@ -10,6 +10,7 @@ import grpc
 from averager.errors import AuthError, AveragerError, PeerError
 from averager.peer.attachment import LINGER_SECONDS
 from averager.peer.pipes import Pipe, pull, push
+from averager.peer.trainer_service import SLOWEST_REDIAL_SECONDS
 from averager.rpc.dialer import Dialer
 from averager.rpc.streams import Call, StreamClosed
 from averager.settings import DEFAULT_SILENCE_SECONDS
@@ -23,7 +24,6 @@ from averager.v1.training_pb2 import Wish
 
 logger = logging.getLogger("averager")
 
-_SLOWEST_REDIAL_SECONDS = 1.0
 _FATAL: dict[Cause, type[AveragerError]] = {Cause.SECRET: AuthError, Cause.VERSION: PeerError}
 
 
@@ -101,12 +101,14 @@ class Presence:
     def _silence_seconds(self) -> float:
         return self._session.silence_seconds if self._session else DEFAULT_SILENCE_SECONDS
 
-    async def leave(self) -> None:
+    async def leave(self, *, clean: bool = True) -> None:
+        if not clean and self._session:
+            self._session.end()
         self.trainer.leaving = True
         self._news.set()
         self.changed.notify()
         await self._tasks.finish(LINGER_SECONDS if self.current else 0)
-        await self._transfers.finish(_SLOWEST_REDIAL_SECONDS)
+        await self._transfers.finish(SLOWEST_REDIAL_SECONDS)
 
     async def _keep_attached(self) -> None:
         pause = 0.05
@@ -123,7 +125,7 @@ class Presence:
             self._failure = answer
             self.changed.notify()
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _SLOWEST_REDIAL_SECONDS)
+            pause = min(2 * pause, SLOWEST_REDIAL_SECONDS)
 
     async def _attach(self) -> None:
         async with (
@@ -146,6 +148,8 @@ class Presence:
             while True:
                 await wait_briefly(self._news, session.silence_seconds / HEARTBEATS_PER_SILENCE)
                 self._news.clear()
+                if session.silence.is_stopped:
+                    return
                 await call.send(pb.Presence(trainer=self.trainer))
 
     async def _listen(self, call: Call[pb.Presence, pb.Attached], session: Session) -> None:

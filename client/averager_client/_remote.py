@@ -127,10 +127,10 @@ class RemoteAttachment:
             raise PeerError("The trainer has left.")
         return wish, self._presence.push(wish.ticket)
 
-    async def close(self) -> None:
+    async def close(self, *, clean: bool = True) -> None:
         for submission in self._submissions.values():
             submission.withdrawn = True
-        await self._presence.leave()
+        await self._presence.leave(clean=clean)
 
     async def _submit(
         self, session: Session, submission: _Submission, manifest: Sequence[TensorSpec], source: Source

@@ -77,8 +77,8 @@ class Sequence:
     def restore(self, memory: Memory | None) -> None:
         self.memory, self._is_loaded, self._unsettled = memory, memory is not None, None
 
-    def run(self, call: Call, load: Load) -> tuple[Outcome, Callable[[Load], None]]:
-        """Takes part in one round. Returns it, and the function that writes its mean."""
+    def run(self, call: Call, load: Load) -> tuple[Outcome, Callable[[], None], Callable[[Load], None]]:
+        """Takes part in one round. Returns it, and the functions that commit this state and that write its mean."""
         call.offer.digest = self.describe(load)
         factorisation = None
         try:
@@ -89,7 +89,6 @@ class Sequence:
                 self._settle(call)
                 factorisation = Factorisation(memory, load.tensors, call.offer.weight, self._compression.rank)
                 outcome = self._reduce_factors(call, factorisation, load, sends_error=memory is self.memory)
-                self._commit(memory, factorisation, outcome, load)
             else:
                 mean = call.reduce(self._manifest, load.vector({}), Offer(exact_values=load.exact_values))
                 outcome = Outcome(mean.plan, (), mean.chunks)
@@ -98,7 +97,17 @@ class Sequence:
             raise
         finally:
             call.withdraw()
-        return outcome, lambda into: outcome.write(into, self._compression.rank, factorisation)
+        uncommitted = [(factorisation, load)] if factorisation else []
+
+        def commit() -> None:
+            while uncommitted:
+                self._commit(memory, outcome, *uncommitted.pop())
+
+        def write(into: Load) -> None:
+            commit()
+            outcome.write(into, self._compression.rank, factorisation)
+
+        return outcome, commit, write
 
     def describe(self, load: Load) -> bytes:
         """Brings the manifest up to date, and returns its digest."""
@@ -137,14 +146,13 @@ class Sequence:
             except StartAgain:
                 call.offer.failures += 1
                 continue
-            self._unsettled = None
             return Outcome(last.plan, first.chunks, last.chunks)
 
-    def _commit(self, memory: Memory, factorisation: Factorisation, outcome: Outcome, load: Load) -> None:
+    def _commit(self, memory: Memory, outcome: Outcome, factorisation: Factorisation, load: Load) -> None:
         mean_q = _decode_factors(outcome.chunks, factorisation.blank(side=1))
-        with self.memory_lock, uninterrupted():
+        with self.memory_lock:
             factorisation.commit(mean_q, unapplied=names_of(outcome.plan.step.unused, load.tensors))
-            self.memory, self._is_loaded = memory, False
+            self.memory, self._is_loaded, self._unsettled = memory, False, None
 
     def _settle(self, call: Call) -> None:
         if self._unsettled is None:

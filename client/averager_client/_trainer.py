@@ -29,6 +29,7 @@ class Arrival:
 
     result: RoundResult
     outcome: Outcome
+    commit: Callable[[], None]  # updates the compressor's state. `write` does it first, if it is still to do.
     write: Callable[[Load], None]
 
 
@@ -60,7 +61,7 @@ class Trainer:
 
     def run(self, sequence: Sequence, call: Call, load: Load) -> Arrival:
         with torch.inference_mode():  # the one mode in which any tensor, even an inference tensor, can be written
-            outcome, write = sequence.run(call, load)
+            outcome, commit, write = sequence.run(call, load)
         plan = outcome.plan
         result = RoundResult(
             round=f"{plan.round}:{plan.attempt}",
@@ -73,7 +74,7 @@ class Trainer:
         )
         sequence.last_round = plan.round
         self._count(call, load, result)
-        return Arrival(result, outcome, torch.inference_mode()(write))
+        return Arrival(result, outcome, torch.inference_mode()(commit), torch.inference_mode()(write))
 
     def show_activity(self) -> None:
         """It rides on the next message to the leader."""
@@ -85,12 +86,12 @@ class Trainer:
         if self.is_closed:
             raise PeerError("This Averager is closed. Make a new one.")
 
-    def close(self, linger_seconds: float) -> None:
+    def close(self, linger_seconds: float, *, clean: bool) -> None:
         async def close() -> None:
             await self.transfers.finish(linger_seconds)
             await self.tasks.finish(0)
             await self.transfers.finish(0)
-            await self._connection.close()
+            await self._connection.close(clean)
 
         self.is_closed = True
         _background.run(close())

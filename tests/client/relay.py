@@ -18,6 +18,14 @@ class Relay:
         self._sockets = []
         self._acceptor = _spawn(self._accept)
 
+    def reset(self):
+        """Breaks every connection, and loses what was stalled. New ones work."""
+        for connection in list(self._sockets):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.up.release()
+        self.down.release()
+
     def close(self):
         self.up.release()
         self.down.release()

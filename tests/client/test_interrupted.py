@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import signal
 import struct
 import tracemalloc
 import weakref
@@ -13,7 +14,9 @@ import psutil
 import pytest
 import torch
 
+from averager.compression.powersgd import Factorisation
 from averager.compression.vectors import TensorVector
+from averager.exchange.reduction import Reduction
 from averager.peer.peer import Peer
 from averager.settings import peer_settings
 from averager.v1.swarm_pb2 import Offer, Trainer
@@ -81,6 +84,52 @@ def test_a_timeout_after_the_commit_says_that_it_may_have_counted(near_and_far, 
     assert [tensor[0] for tensor in tensors] == [7, 8]
     relay.down.release()
     assert [result.missed for result in average_together([near, far], filled(1, 3))] == [0, 0]
+
+
+def test_a_download_that_breaks_off_is_sent_again(near_and_far):
+    near, far, relay = near_and_far()
+    tensors = filled(6, 8, shape=(100,))
+    relay.down.stall_at(SEVENS)
+    pending = far.average_async(tensors[1])
+    result = near.average(tensors[0])
+    wait_until(lambda: relay.down.is_stalled)
+    relay.reset()
+
+    assert pending.result().round == result.round
+    assert [tensor[0] for tensor in tensors] == [7, 7]
+
+
+def test_ctrl_c_in_powersgds_commit_waits_until_the_tensors_are_written_too(swarm, monkeypatch):
+    (trainer,) = swarm.trainers(1, compression="powersgd:1")
+    commit, before, tensor = Factorisation.commit, noise(64, 64), noise(64, 64)
+
+    def interrupted_commit(*args, **kwargs):
+        signal.raise_signal(signal.SIGINT)
+        commit(*args, **kwargs)
+
+    monkeypatch.setattr(Factorisation, "commit", interrupted_commit)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.average({"matrix": tensor})
+
+    torch.testing.assert_close(tensor + pending_error(trainer), before)
+
+
+def test_a_reducer_that_cannot_sum_loses_its_share(swarm, monkeypatch):
+    trainers, tensors = swarm.trainers(2), filled(1, 3, shape=(100_000,))
+    add, broken = Reduction.add, []
+
+    async def add_or_fail(reduction, sender, chunk):
+        reducer = reduction.on_failure.__self__._me
+        broken[:] = broken or [reducer]  # the first one that is asked
+        if sender != reducer and reducer in broken:
+            raise MemoryError
+        await add(reduction, sender, chunk)
+
+    monkeypatch.setattr(Reduction, "add", add_or_fail)
+    results = average_together(trainers, tensors)
+
+    assert results[0].attempts > 1
+    assert [tensor.unique().item() for tensor in tensors] == [2, 2]
 
 
 async def test_a_contribution_that_its_withdrawal_overtook_is_not_counted():

@@ -168,3 +168,14 @@ def test_clashing_names_get_numbers_that_outlast_the_leader(world):
 
     world.kill(a.machine)
     assert average(world, b, c)[0].names == ["laptop-2", "laptop-3"]
+
+
+def test_a_trainer_whose_timeout_is_shorter_than_a_round_cannot_abort_it_for_ever(world):
+    a, b, c = start_swarm(world, "abc")
+    calls = a.average(), b.average()
+    call = c.average()
+    world.expect("a plan", lambda: not c.peer.member.is_idle, within=1)
+    c.time_out(call)
+    c.average()
+
+    assert [call.names for call in finish(world, *calls, within=1)] == 2 * [["a", "b"]]
