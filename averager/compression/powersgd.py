@@ -177,7 +177,8 @@ def orthonormalise(factors: torch.Tensor) -> torch.Tensor:
     columns /= torch.linalg.vector_norm(columns, dim=-1, keepdim=True).clamp_(min=1e-300)
     q, r = torch.linalg.qr(columns.add_(_perturbation(*factors.shape[-2:])).mT)
     signs = torch.ones_like(r[..., 0]).copysign_(r.diagonal(dim1=-2, dim2=-1))
-    return q.mul_(signs.unsqueeze(-2)).to(torch.float32, memory_format=torch.contiguous_format)
+    basis: torch.Tensor = q.mul_(signs.unsqueeze(-2))
+    return basis.to(torch.float32, memory_format=torch.contiguous_format)
 
 
 @functools.lru_cache(maxsize=256)

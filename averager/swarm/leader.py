@@ -14,8 +14,9 @@ from averager.swarm.mismatch import Manifests
 from averager.swarm.penalties import Penalties
 from averager.swarm.plans import Drafter
 from averager.swarm.rivals import Rivals
+from averager.swarm.roll import Sequence
 from averager.swarm.roster import Follower, Roster
-from averager.swarm.rounds import Review, Sequence, Tools
+from averager.swarm.rounds import Review, Tools
 from averager.swarm.runs import Entry, Register, Run
 from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, describe

@@ -1,39 +1,18 @@
 """When a sequence's next round starts and with whom, or else what it waits for, in words."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from averager.errors import suggest
 from averager.swarm.attempts import Attempt, Attempts
-from averager.swarm.attendance import Attendance
-from averager.swarm.mismatch import Manifests, Signature, group_by_shapes, signature
+from averager.swarm.mismatch import Manifests, group_by_shapes, signature
 from averager.swarm.penalties import Penalties
 from averager.swarm.plans import Drafter
+from averager.swarm.roll import Roll, Sequence, names_of
 from averager.swarm.runs import Entry, Run
 from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, list_names
 from averager.v1 import swarm_pb2 as pb
 
 _VOTE_SECONDS = 2.0  # how long a mismatch waits for the other trainers to show which side is the odd one
-
-
-@dataclass(slots=True)
-class Sequence:
-    """What the leader remembers of one run's key. A new leader can do without it."""
-
-    last_round: int = 0
-    signature: Signature | None = None  # of the last round planned
-    last_size: int = 0  # how many trainers that round had
-    attendance: Attendance = field(default_factory=Attendance)
-    quorum_at: float | None = None
-    mismatch_at: float | None = None
-    explain_at: float | None = None
-    explained: dict[tuple[str, int], str] = field(default_factory=dict)  # by trainer and serial
-    awaited: list[str] = field(default_factory=list)  # the trainers that the last review left it waiting for
-    reviewed_at: float = 0.0
-
-    def restart_clocks(self) -> None:
-        self.quorum_at = self.mismatch_at = self.explain_at = None
-        self.explained, self.awaited = {}, []
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +31,8 @@ class Review:
     def __init__(self, tools: Tools, run: Run, key: str, sequence: Sequence, all_runs: list[str]) -> None:
         self._tools, self._view = tools, tools.view
         self._run, self._key, self._sequence, self._all_runs = run, key, sequence, all_runs
-        self._min_trainers = run.min_trainers
-        counted = (tools.view.ledger.last_round(entry.id, key) for entry in run.entries)
-        sequence.last_round = max(sequence.last_round, *counted)
-        self._round = sequence.last_round + 1
-        self._is_step = any(key in entry.offers and entry.offers[key].HasField("step") for entry in run.entries)
-        self._awaited_call = "step" if self._is_step else "average"
-        self._benched = self._find_benched()
+        self._roll = Roll(tools.view, tools.penalties, run, key, sequence)
+        self._min_trainers, self._round = run.min_trainers, self._roll.round
 
     def decide(self, attempt: Attempt | None) -> None:
         sequence, now = self._sequence, self._view.now
@@ -85,15 +59,15 @@ class Review:
         return f"round {plan.round} is under way, and its mean has not reached {names}"
 
     def _plan(self) -> str | None:
-        if busy := self._in_state(pb.OFFER_STATE_PREPARING):
-            return f"PowerSGD's second factors are being computed by {_names(busy)}"
-        if busy := self._in_state(pb.OFFER_STATE_PLANNED):
-            return f"the last attempt's verdict is on its way to {_names(busy)}"
-        if self._is_step:
-            behind = [entry for entry in self._in_state(pb.OFFER_STATE_READY) if not entry.at_head]
+        if busy := self._roll.in_state(pb.OFFER_STATE_PREPARING):
+            return f"PowerSGD's second factors are being computed by {names_of(busy)}"
+        if busy := self._roll.in_state(pb.OFFER_STATE_PLANNED):
+            return f"the last attempt's verdict is on its way to {names_of(busy)}"
+        if self._roll.is_step:
+            behind = [entry for entry in self._roll.in_state(pb.OFFER_STATE_READY) if not entry.at_head]
             self._refuse(behind, pb.FAULT_BEHIND, "the run has moved on")
-        offering = self._in_state(pb.OFFER_STATE_READY)
-        ready = [entry for entry in offering if entry.id not in self._benched]
+        offering = self._roll.in_state(pb.OFFER_STATE_READY)
+        ready = [entry for entry in offering if entry.id not in self._roll.benched]
         if second := [entry for entry in offering if entry.offers[self._key].phase == pb.PHASE_Q]:
             return self._plan_q_phase(second)
 
@@ -101,15 +75,17 @@ class Review:
         if len(groups) > 1:
             return self._refuse_odd_ones(groups)
         self._sequence.mismatch_at = None
-        if veterans := self._veterans_to_hear(ready):
-            return f"these tensors differ from the last round's, so {_names(veterans)} must say which hold"
+        if veterans := self._roll.veterans_to_hear(ready):
+            return f"these tensors differ from the last round's, so {names_of(veterans)} must say which hold"
         # Waiting for these would be a deadlock if they, on another key, wait for the ready ones.
-        moved_on = [entry for entry in self._in_state(pb.OFFER_STATE_SKIPPING) if self._waits_elsewhere(entry)]
+        moved_on = [
+            entry for entry in self._roll.in_state(pb.OFFER_STATE_SKIPPING) if self._roll.waits_elsewhere(entry)
+        ]
         if not ready or len(ready) + len(moved_on) < self._min_trainers:
             self._sequence.quorum_at = None
             self._refuse_lost(ready)
             self._sequence.awaited = [entry.id for entry in self._run.entries if self._key not in entry.offers]
-            return self._too_few(ready)
+            return self._roll.too_few(ready, self._all_runs)
         if not any(self._tools.drafter.weight(entry.offers[self._key]) for entry in ready):
             return self._no_weight(ready)
         return self._plan_when_due(ready)
@@ -119,11 +95,11 @@ class Review:
         if sequence.quorum_at is None:
             sequence.quorum_at = self._view.now
         aborted = self._tools.attempts.aborted(self._run.name, self._key, self._round)
-        missing = [] if aborted else self._missing()  # a retry has done its waiting
+        missing = [] if aborted else self._roll.missing()  # a retry has done its waiting
         ready = self._without_quitters(ready, aborted) if aborted else ready
         if missing and not self._view.reached(sequence.quorum_at + patience):
             sequence.awaited = [entry.id for entry in missing]
-            return f"waiting up to {patience:g} s for {_names(missing)} to call {self._awaited_call}"
+            return f"waiting up to {patience:g} s for {names_of(missing)} to call {self._roll.awaited_call}"
         if (reason := self._start(ready)) is not None:
             return reason
 
@@ -131,14 +107,14 @@ class Review:
         sequence.signature = signature(ready[0].offers[self._key])
         sequence.attendance.keep_only({entry.id for entry in self._run.entries})
         for entry in ready:
-            if entry.offers[self._key].weight or not self._is_step:  # a late optimizer comes back with weight 0
+            if entry.offers[self._key].weight or not self._roll.is_step:  # a late optimizer comes back with weight 0
                 sequence.attendance.attended(entry.id, self._round)
         for entry in missing:
             sequence.attendance.missed(entry.id)
         if missing:
-            late = f"{_names(missing)}, not ready after {patience:g} s"
+            late = f"{names_of(missing)}, not ready after {patience:g} s"
             self._view.note_failure(f"Round {self._round} of run {self._run.name!r} goes without {late}")
-        self._refuse(self._in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
+        self._refuse(self._roll.in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
         return None
 
     def _without_quitters(self, ready: list[Entry], aborted: pb.Plan) -> list[Entry]:
@@ -149,22 +125,12 @@ class Review:
         has_weight = any(self._tools.drafter.weight(offers[entry]) for entry in rest)
         return rest if len(rest) >= self._min_trainers and has_weight else ready
 
-    def _veterans_to_hear(self, ready: list[Entry]) -> list[Entry]:
-        """Newcomers with another model must not take a run over while its trainers are busy."""
-        if not ready or self._sequence.signature in (None, signature(ready[0].offers[self._key])):
-            return []
-        veterans = [entry for entry in self._run.entries if self._view.ledger.last_round(entry.id, self._key)]
-        return [] if any(entry in veterans for entry in ready) else veterans
-
-    def _waits_elsewhere(self, entry: Entry) -> bool:
-        return any(key != self._key and offer.state == pb.OFFER_STATE_READY for key, offer in entry.offers.items())
-
     def _refuse_lost(self, ready: list[Entry]) -> bool:
         """Ends calls whose contribution has been counted, if no further round can come to answer them."""
         ledger, key = self._view.ledger, self._key
         lost = [e for e in ready if e.offers[key].weight and ledger.has_counted(e.id, key, e.offers[key].serial)]
         others = (entry for entry in self._run.entries if entry not in ready)
-        if not lost or len(self._run.entries) < self._min_trainers or not all(map(self._waits_elsewhere, others)):
+        if not lost or len(self._run.entries) < self._min_trainers or not all(map(self._roll.waits_elsewhere, others)):
             return False
         self._refuse(
             lost, pb.FAULT_PEER, "This contribution was counted in a round whose mean was lost on its way here."
@@ -176,7 +142,7 @@ class Review:
         current = [
             entry
             for entry in entries
-            if entry.id not in self._benched and ledger.last_round(entry.id, key, p_phase=True) >= self._round
+            if entry.id not in self._roll.benched and ledger.last_round(entry.id, key, p_phase=True) >= self._round
         ]
         group = [entry for entry in current if entry.offers[key].basis == current[0].offers[key].basis]
         needed = min(self._sequence.last_size or self._min_trainers, self._min_trainers)  # P may have had skippers
@@ -196,74 +162,21 @@ class Review:
         sequence = self._sequence
         if sequence.mismatch_at is None:
             sequence.mismatch_at = self._view.now
-        if not self._missing() or self._view.reached(sequence.mismatch_at + _VOTE_SECONDS):
+        if not self._roll.missing() or self._view.reached(sequence.mismatch_at + _VOTE_SECONDS):
             for odd in groups[1]:
                 if reason := self._tools.manifests.explain(groups[0][0], odd, self._key):
                     self._refuse([odd], pb.FAULT_MISMATCH, reason)
                     sequence.attendance.missed(odd.id)
-        return f"the tensors of {_names(groups[1])} do not match those of {_names(groups[0])}"
+        return f"the tensors of {names_of(groups[1])} do not match those of {names_of(groups[0])}"
 
     def _no_weight(self, ready: list[Entry]) -> str:
         if self._refuse_lost(ready):
             return "a contribution was already counted"
         if others := [entry for entry in self._run.entries if entry not in ready]:
-            return f"every ready trainer has weight 0, so the round waits for {_names(others)}"
+            return f"every ready trainer has weight 0, so the round waits for {names_of(others)}"
         reason = f"Every trainer of run {self._run.name!r} gave weight 0, so there is no mean. One must give more."
         self._refuse(ready, pb.FAULT_NO_WEIGHT, reason)
         return reason
-
-    def _too_few(self, ready: list[Entry]) -> str:
-        run = self._run
-        if len(run.entries) < self._min_trainers:
-            reason = (
-                f"run {run.name!r} needs {self._min_trainers} trainers for a round and has only "
-                f"{_names(run.entries)}, in a swarm of {len(self._view.roster)} peer(s)"
-            )
-            if others := [name for name in self._all_runs if name != run.name]:
-                reason += f". Its other runs: {list_names(others)}.{suggest(run.name, others)}".rstrip(".")
-            return reason
-        idle = [self._describe_idle(entry) for entry in run.entries if entry not in ready]
-        return f"{len(ready)} of the {self._min_trainers} trainers needed are ready: {'; '.join(idle[:5])}"
-
-    def _describe_idle(self, entry: Entry) -> str:
-        if entry.id in self._benched:
-            return self._benched[entry.id]
-        if entry.trainer.paused:
-            return f"{entry.name!r} is paused"
-        if self._key in entry.offers:
-            return f"{entry.name!r} had no usable tensors for this round"
-        if entry.offers:
-            return f"{entry.name!r} is waiting on key {list_names(entry.offers)}, not {self._key!r}"
-        if self._is_step and entry.trainer.HasField("training") and not entry.at_head:
-            return f"{entry.name!r} is catching up"
-        return f"{entry.name!r} has not called {self._awaited_call}"
-
-    def _missing(self) -> list[Entry]:
-        attendance, key, entries = self._sequence.attendance, self._key, self._run.entries
-        able = [e for e in entries if key not in e.offers and not e.trainer.paused and e.id not in self._benched]
-        lineages = {e.trainer.training.lineage for e in entries if key in e.offers and e.offers[key].HasField("step")}
-        if self._round > 1 and lineages:
-            # A run under way does not pause for a download. An optimizer is back once it has caught up.
-            able = [entry for entry in able if entry.at_head or entry.trainer.training.returning]
-            for entry in able:  # one that was refused is at the head too, but of a lineage of its own
-                if attendance.is_away(entry.id) and entry.trainer.training.lineage in lineages:
-                    attendance.attended(entry.id, self._round - 1)
-        return [entry for entry in able if attendance.expects(entry.id, self._round)]
-
-    def _find_benched(self) -> dict[str, str]:
-        """Why trainers sit out, by id. Nobody does if the run cannot do without them."""
-        entries, why_benched = self._run.entries, self._tools.penalties.why_benched
-        benched = {entry.id: why for entry in entries if (why := why_benched(entry.host.info.id))}
-        rest = [entry for entry in entries if entry.id not in benched and self._is_at_hand(entry)] if benched else []
-        return benched if len(rest) >= self._min_trainers else {}
-
-    def _is_at_hand(self, entry: Entry) -> bool:
-        is_away = not entry.at_head if self._is_step else self._sequence.attendance.is_away(entry.id)
-        return self._key in entry.offers or not (entry.trainer.paused or is_away)
-
-    def _in_state(self, *states: pb.OfferState.ValueType) -> list[Entry]:
-        key = self._key
-        return [entry for entry in self._run.entries if key in entry.offers and entry.offers[key].state in states]
 
     def _refuse(self, entries: list[Entry], fault: pb.Fault.ValueType, reason: str) -> None:
         for entry in entries:
@@ -279,14 +192,10 @@ class Review:
         if sequence.explain_at is None:
             sequence.explain_at = view.now + view.heartbeat_seconds / 20
         waiting = {(e.id, e.offers[self._key].serial): e for e in self._run.entries if self._key in e.offers}
-        reasons = {offer: self._benched.get(entry.id, reason) for offer, entry in waiting.items()}
+        reasons = {offer: self._roll.benched.get(entry.id, reason) for offer, entry in waiting.items()}
         if reasons == sequence.explained or not view.reached(sequence.explain_at):
             return
         for offer, entry in waiting.items():
             if sequence.explained.get(offer) != reasons[offer]:
                 entry.host.send(pb.Order(waiting=pb.Waiting(trainer=entry.id, key=self._key, reason=reasons[offer])))
         sequence.explained, sequence.explain_at = reasons, view.now + view.heartbeat_seconds / 5
-
-
-def _names(entries: list[Entry]) -> str:
-    return list_names(entry.name for entry in entries)

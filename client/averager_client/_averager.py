@@ -205,7 +205,8 @@ class Averager:
         seconds = self._trainer.timeout_seconds if timeout is None else parse_number(timeout, "timeout", 0)
         call = self._trainer.call(pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
         with self._lock:
-            sequence = self._sequences[key] = self._sequences.pop(key, None) or Sequence(self._trainer.compression)
+            sequence = self._sequences.pop(key) if key in self._sequences else Sequence(self._trainer.compression)
+            self._sequences[key] = sequence  # the latest last
             if len(self._sequences) > 2 * _KEYS_KEPT:
                 self._forget_old_keys()
             if not sequence.in_flight.acquire(blocking=False):
