@@ -1,0 +1,70 @@
+# Three standalone peers. docs/deployment.md has the steps to apply it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: averager
+spec:
+  clusterIP: None # peers dial each other by name, never through a balancer
+  publishNotReadyAddresses: true # the leader dials a newcomer back at once, before its first probe
+  selector: { app.kubernetes.io/name: averager }
+  ports:
+    - { name: grpc, port: 7700 }
+    - { name: http, port: 7780 }
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: averager
+spec:
+  serviceName: averager
+  replicas: 3
+  podManagementPolicy: Parallel # start order never matters
+  selector:
+    matchLabels: { app.kubernetes.io/name: averager }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: averager }
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: peer
+          image: YOUR-IMAGE # built from deploy/Dockerfile, and pushed where the cluster can pull it
+          env:
+            - name: POD
+              valueFrom: { fieldRef: { fieldPath: metadata.name } }
+            - name: NAMESPACE
+              valueFrom: { fieldRef: { fieldPath: metadata.namespace } }
+            - { name: AVERAGER_LISTEN, value: "0.0.0.0:7700" }
+            - { name: AVERAGER_ADVERTISE, value: "$(POD).averager.$(NAMESPACE).svc" }
+            - { name: AVERAGER_JOIN, value: "averager-0.averager,averager-1.averager,averager-2.averager" }
+            - { name: AVERAGER_HTTP, value: "0.0.0.0:7780" }
+            - { name: AVERAGER_LOG_FORMAT, value: json }
+            - { name: AVERAGER_SECRET_FILE, value: /etc/averager/secret }
+          ports:
+            - { name: grpc, containerPort: 7700 }
+            - { name: http, containerPort: 7780 }
+          # Over HTTP, because the kubelet has no certificate for the gRPC port.
+          startupProbe:
+            httpGet: { path: /healthz, port: http }
+            periodSeconds: 2
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: { path: /healthz, port: http }
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: { path: /healthz, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: { cpu: 500m, memory: 1Gi } # a peer holds its trainers' tensors: raise this for a large model
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: secret, mountPath: /etc/averager, readOnly: true }
+      volumes:
+        - name: secret
+          secret: { secretName: averager }

@@ -1,0 +1,69 @@
+"""`make check-manifests`: the systemd unit and the Kubernetes manifest, as far as can be told without running them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from averager.cli.config import ServeSettings, serve_settings, variable_warnings
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SERVICE, STATEFUL_SET = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+POD = STATEFUL_SET["spec"]["template"]
+(CONTAINER,) = POD["spec"]["containers"]
+PORTS = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
+
+
+@pytest.fixture
+def settings(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> ServeSettings:
+    """What `averager serve` makes of the first pod's environment."""
+    for variable in CONTAINER["env"]:
+        value = variable.get("value", "").replace("$(POD)", "averager-0").replace("$(NAMESPACE)", "lab")
+        monkeypatch.setenv(variable["name"], value)
+    (mount,) = CONTAINER["volumeMounts"]
+    (tmp_path / "secret").write_text("the secret of this test\n")
+    monkeypatch.setenv(
+        "AVERAGER_SECRET_FILE", os.environ["AVERAGER_SECRET_FILE"].replace(mount["mountPath"], str(tmp_path))
+    )
+    return serve_settings(None)
+
+
+def test_systemd_finds_no_fault_with_the_unit(tmp_path: Path) -> None:
+    unit = tmp_path / "averager.service"
+    unit.write_text((DEPLOY / unit.name).read_text().replace("/opt/averager", sys.prefix))
+    verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert verdict.returncode == 0, verdict.stderr
+    assert unit.name not in verdict.stderr  # a misspelt key is only a warning
+
+
+@pytest.mark.parametrize("resource", [SERVICE, STATEFUL_SET], ids=lambda resource: resource["kind"])
+def test_the_resource_fits_the_schema(resource: dict[str, Any]) -> None:
+    kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
+
+
+def test_the_service_is_headless_and_selects_the_pods() -> None:
+    assert SERVICE["spec"]["clusterIP"] == "None"
+    assert SERVICE["metadata"]["name"] == STATEFUL_SET["spec"]["serviceName"]
+    assert SERVICE["spec"]["selector"] == STATEFUL_SET["spec"]["selector"]["matchLabels"] == POD["metadata"]["labels"]
+    assert {port["name"]: port["port"] for port in SERVICE["spec"]["ports"]} == PORTS
+
+
+def test_a_pod_advertises_its_own_name_and_joins_every_replica(settings: ServeSettings) -> None:
+    name, spec = STATEFUL_SET["metadata"]["name"], STATEFUL_SET["spec"]
+    pods = [f"{name}-{index}.{spec['serviceName']}" for index in range(spec["replicas"])]
+    assert not variable_warnings()
+    assert settings.peer.listen == ("0.0.0.0", PORTS["grpc"])
+    assert settings.peer.advertise.host == f"{pods[0]}.lab.svc"
+    assert list(settings.peer.join) == [(pod, PORTS["grpc"]) for pod in pods]
+
+
+@pytest.mark.parametrize("probe", ["startupProbe", "readinessProbe", "livenessProbe"])
+def test_the_probe_asks_where_the_peer_answers(probe: str, settings: ServeSettings) -> None:
+    request = CONTAINER[probe]["httpGet"]
+    assert request["path"] == "/healthz"
+    assert settings.http == ("0.0.0.0", PORTS[request["port"]])
