@@ -29,6 +29,16 @@ proto: .venv-proto/installed
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.rounds $(ARGS)
 
+.PHONY: bench-training test-examples
+
+# Needs root. For less than everything: make bench-training ARGS="--systems powersgd ddp-powersgd --memory"
+bench-training: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.training $(ARGS)
+
+# Downloads distilgpt2.
+test-examples: .venv-examples/installed
+	.venv-examples/bin/pytest --confcutdir tests/examples tests/examples
+
 bench-quality: .venv/installed-dev
 	$(BIN)/python $(PIP) matplotlib
 	$(BIN)/python -m benchmarks.quality $(ARGS)
@@ -36,6 +46,20 @@ bench-quality: .venv/installed-dev
 # Needs root, and ten minutes. For fewer: make chaos ARGS="--minutes 2"
 chaos: .venv/installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+.PHONY: compose-test check-install check-manifests
+
+# Needs Docker with Compose v2.
+compose-test:
+	$(PYTHON) -m tests.deploy.scenario
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check-install
+
+# Needs systemd-analyze.
+check-manifests: .venv/installed-dev
+	$(BIN)/python $(PIP) kubernetes-validate
+	$(BIN)/pytest tests/deploy/manifests.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -55,4 +79,10 @@ chaos: .venv/installed-dev
 .venv-bench/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python $(PIP) --editable '.[benchmarks]'
+	touch $@
+
+# Apart from .venv, which shows that everything else works without the frameworks.
+.venv-examples/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-examples
+	.venv-examples/bin/python $(PIP) --editable '.[examples]' pytest pytest-asyncio pytest-timeout
 	touch $@
