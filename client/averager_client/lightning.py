@@ -1,0 +1,35 @@
+"""Lightning's `Trainer`, counting swarm steps. It needs `lightning`, which Averager does not install."""
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from averager_client import ConfigError, DiLoCo, SwarmOptimizer
+
+__all__ = ["SwarmSteps"]
+
+
+class SwarmSteps(Callback):
+    """Makes `global_step` the swarm step, for `max_steps`, `log_every_n_steps` and `every_n_train_steps` to follow.
+
+    `configure_optimizers` must return one `SwarmOptimizer` or `DiLoCo`, which steps its own scheduler.
+    """
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        optimizer, *others = trainer.optimizers
+        if others or not isinstance(optimizer, SwarmOptimizer | DiLoCo) or not module.automatic_optimization:
+            raise ConfigError("SwarmSteps needs automatic optimization with one SwarmOptimizer or DiLoCo.")
+        if trainer.lr_scheduler_configs:
+            raise ConfigError("Lightning would step the scheduler by batches. Pass it to the optimizer as scheduler=.")
+        self._optimizer = optimizer
+        self._last_step = optimizer.swarm_step
+        self._log_every_n_steps = trainer.log_every_n_steps
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        """Lightning runs its checkpoint callbacks and its loggers after this one."""
+        step, loop = self._optimizer.swarm_step, trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step  # `global_step` is read-only
+        loop._batches_that_stepped = max(step - 1, 0)  # the loggers' own count, which starts at 0
+        trainer.log_every_n_steps = self._log_every_n_steps if step != self._last_step else 0  # 0 is never
+        self._last_step = step
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.log_every_n_steps = self._log_every_n_steps

@@ -1,0 +1,73 @@
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import TrainerCallback, TrainingArguments
+
+from averager_client import ConfigError
+from averager_client.huggingface import SwarmTrainer
+from tests.examples.line import BATCHES_A_STEP, POINTS, Line, diloco, gathering
+
+
+class Saves(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_save(self, args, state, control, **_):
+        self.steps.append(state.global_step)
+
+
+@pytest.fixture
+def make_trainer(averager, tmp_path):
+    def make(wrap=gathering, dataset=POINTS, **options):
+        model = Line()
+        options = {"max_steps": 4, "logging_steps": 2, "save_steps": 2, "per_device_train_batch_size": 1} | options
+        arguments = TrainingArguments(tmp_path, use_cpu=True, **options)
+        return SwarmTrainer(
+            model, arguments, optimizer=wrap(model, averager), train_dataset=[{"x": x} for x in dataset]
+        )
+
+    return make
+
+
+def logged(trainer, key):
+    return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}
+
+
+@pytest.mark.parametrize("wrap", [gathering, diloco])
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_it_ends_logs_and_saves_by_swarm_steps(make_trainer, wrap, accumulated):
+    trainer, saves = make_trainer(wrap, gradient_accumulation_steps=accumulated), Saves()
+    trainer.add_callback(saves)
+
+    output = trainer.train()
+
+    losses, half = trainer.model.losses, 2 * BATCHES_A_STEP * accumulated
+    assert (output.global_step, len(losses), saves.steps) == (4, 2 * half, [2, 4])
+    assert logged(trainer, "loss") == pytest.approx({2: fmean(losses[:half]), 4: fmean(losses[half:])})
+    assert output.training_loss == output.metrics["train_loss"] == pytest.approx(fmean(losses))
+
+
+def test_the_schedule_follows_swarm_steps(make_trainer):
+    trainer = make_trainer(logging_steps=1)
+    trainer.train()
+    assert logged(trainer, "learning_rate") == pytest.approx({1: 0.1, 2: 0.05, 3: 0.025, 4: 0.0125})
+
+
+def test_trainers_draw_different_batches_unless_given_a_data_seed(make_trainer):
+    def order(**options):
+        trainer = make_trainer(dataset=torch.arange(50.0), **options)
+        return [batch["x"].item() for batch in trainer.get_train_dataloader()]
+
+    assert order() != order()
+    assert order(data_seed=7) == order(data_seed=7)
+
+
+def test_a_run_in_epochs_is_refused(make_trainer):
+    with pytest.raises(ConfigError, match="Set max_steps"):
+        make_trainer(max_steps=-1)
+
+
+def test_a_plain_optimizer_is_refused(make_trainer):
+    with pytest.raises(ConfigError, match="found SGD"):
+        make_trainer(lambda model, averager: torch.optim.SGD(model.parameters()))
