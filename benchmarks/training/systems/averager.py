@@ -42,5 +42,5 @@ def _connect(seat: Seat, recipe: Recipe, compression: str, wrap: Callable[..., S
 fp16 = partial(_connect, compression="fp16", wrap=SwarmOptimizer)
 int8 = partial(_connect, compression="int8", wrap=SwarmOptimizer)
 powersgd = partial(_connect, compression=f"powersgd:{POWERSGD_RANK}+fp16", wrap=SwarmOptimizer)
-# So short a run has few outer steps, too few for the usual momentum of 0.9 to settle.
-diloco = partial(_connect, compression="int8", wrap=partial(DiLoCo, local_steps=10, outer_lr=1.0, outer_momentum=0.5))
+# The best of seven settings tried. The default outer step overshoots in so short a run.
+diloco = partial(_connect, compression="int8", wrap=partial(DiLoCo, local_steps=10, outer_lr=0.5, outer_momentum=0.5))
