@@ -273,6 +273,7 @@ def test_200_rounds_aborted_after_their_first_chunk_leak_nothing(any_swarm, capl
     abort(150)
     with tracing_memory():  # which is slow
         abort(50)
+        average_together([steady, failing], filled(1, 3))  # a server keeps the last mean for a while
         with suppress(AssertionError):  # the next check says what is left
             wait_until(lambda: open_resources() <= before)
         assert not open_resources() - before

@@ -28,7 +28,7 @@ def test_the_tables_say_who_leads_who_is_slow_and_what_went_wrong():
         "'fast' on key 'loss': waiting for 'slow'",
         "Peers: 1 of 2 reachable",
         "Peer | Address | Trainers | Mbit/s | Share",
-        "hub (leader) | 127.0.0.1:7700 | fast | 800 | 100%",
+        "hub (leader) | 127.0.0.1:7700 | fast | 800 (saturated) | 100%",
         "laptop | none (outbound-only) | slow | 20 (declared) | 0%",
         "'laptop' is outbound-only: no answer",
         "Recent failures: the latest first",
