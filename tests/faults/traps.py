@@ -38,7 +38,7 @@ def ready(strike):
 
 def mid_exchange(strike):
     """Chunks of its share have been summed, and nobody has them all."""
-    before(Reduction, "mean", strike, when=lambda index: index == 2)
+    before(Reduction, "mean", strike, when=lambda index: index == 1)
 
 
 def staged(strike):
