@@ -13,11 +13,16 @@ from averager.exchange.lanes import Lane, LaneBroken, OwnLane, SendingStopped
 from averager.exchange.meter import FlowMeter
 from averager.exchange.reduction import AttemptOver, Reduction, exact_from, require_range, share_ranges
 from averager.swarm.plans import most_precise
-from averager.tasks import Tasks, wait_briefly
+from averager.tasks import Signal, Tasks, wait_briefly
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
+from averager.vector import encoded_size
 
 logger = logging.getLogger(__name__)
+
+# How far uploads may run ahead of their means, over all lanes. It fills 600 Mbit/s at a round trip of 100 ms.
+_WINDOW_BYTES = 8 * 2**20
+_SMALLEST_WINDOW_CHUNKS = 3
 
 # Lanes are looked at twice a heartbeat. A probe costs a TLS handshake, on links that may well be full already.
 _LOOKS_BEFORE_PROBE = 4
@@ -43,6 +48,7 @@ class _Route:
     ranges: list[tuple[int, int]]
     meter: FlowMeter
     mean: list[Encoded] = field(default_factory=list)
+    advanced: Signal = field(default_factory=Signal)
     still_looks: int = 0  # since the last chunk arrived
 
 
@@ -58,6 +64,8 @@ class Exchange:
         self._parts = [(sources[c.trainer], c.weight / own_weight) for c in own]
         self._dtype = most_precise(c.wire_dtype for c in own) if own else plan.result_dtype
         self._exact_from = exact_from(plan)
+        chunk_bytes = encoded_size(plan.chunk_values, self._dtype)
+        self._window_chunks = max(_WINDOW_BYTES // (chunk_bytes * max(len(plan.shares), 1)), _SMALLEST_WINDOW_CHUNKS)
         self._routes: list[_Route] = []
         self._uploaded_bytes = 0
         self._over = asyncio.Event()
@@ -81,6 +89,7 @@ class Exchange:
         routes, self._routes, self._parts = self._routes, [], []
         for route in routes:
             route.lane.close()
+            route.advanced.notify()
         if self.reduction:
             self.reduction.close()
         return [chunk for route in routes for chunk in route.mean]
@@ -95,7 +104,9 @@ class Exchange:
         return [meter.flow() for meter in (*uploads, *means)]
 
     async def _upload(self, route: _Route) -> None:
-        for start, stop in route.ranges if self._parts else ():
+        for index, (start, stop) in enumerate(route.ranges if self._parts else ()):
+            while index >= len(route.mean) + self._window_chunks and not self._over.is_set():
+                await route.advanced.wait()
             if self._over.is_set():
                 return
             chunk = self._encode(start, stop)
@@ -121,6 +132,7 @@ class Exchange:
             route.meter.arrived(ready_seconds)
             require_range(chunk, expected)
             route.mean.append(chunk)
+            route.advanced.notify()
             route.still_looks = 0
         if not self._over.is_set() and all(len(r.mean) == len(r.ranges) for r in self._routes):
             self._observer.staged(self)
