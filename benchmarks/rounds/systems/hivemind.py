@@ -60,7 +60,5 @@ def _averager(seat: Seat, tensors: list[torch.Tensor], dht: hivemind.DHT) -> hiv
         torch.manual_seed(0)  # Every peer must start from the same Q.
         for tensor in tensors:
             tensor.grad = tensor.detach()  # It reads shapes from the gradients of parameters.
-        return PowerSGDGradientAverager(
-            tensors, rank, averaged_grads=tensors, reuse_grad_buffers=True, **settings
-        )
+        return PowerSGDGradientAverager(tensors, rank, averaged_grads=tensors, reuse_grad_buffers=True, **settings)
     return hivemind.DecentralizedAverager(tensors, compression=Float16Compression(), **settings)
