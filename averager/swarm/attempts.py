@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from averager.swarm.crawl import find_crawler
+from averager.swarm.evidence import Evidence
 from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Roster
+from averager.swarm.speeds import Speeds
 from averager.swarm.statistics import Statistics
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
@@ -32,7 +34,8 @@ class Attempt:
 
 
 class Attempts:
-    def __init__(self, view: View, roster: Roster, penalties: Penalties, statistics: Statistics) -> None:
+    def __init__(self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics) -> None:
+        self._speeds = speeds
         self._statistics = statistics
         self._view = view
         self._roster = roster
@@ -150,8 +153,8 @@ class Attempts:
             self._view.ledger.record(plan)
             self._statistics.committed(plan)
             if not attempt.adopted:
-                now = self._view.now
-                self._statistics.speeds.observe(plan, self._flows(attempt), now - attempt.opened_at, now)
+                self._speeds.keep_only(self._roster.followers)
+                self._speeds.observe(Evidence.of(plan, self._flows(attempt), attempt.opened_at, self._view.now))
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"

@@ -18,6 +18,7 @@ from averager.swarm.roll import Sequence
 from averager.swarm.roster import Follower, Roster
 from averager.swarm.rounds import Review, Tools
 from averager.swarm.runs import Entry, Register, Run
+from averager.swarm.speeds import Speeds
 from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, describe
 from averager.v1 import swarm_pb2 as pb
@@ -36,11 +37,11 @@ class Leader:
         self._register = Register(self.roster, tally_run)
         self._peer_on: dict[Link, str] = {}
         self.statistics = Statistics(view)
+        self.speeds = Speeds()
         penalties = Penalties(view)
-        self._attempts = Attempts(view, self.roster, penalties, self.statistics)
-        self._tools = Tools(
-            view, self._attempts, penalties, Drafter(view, self.roster, penalties), Manifests(view), self.statistics
-        )
+        drafter = Drafter(view, self.roster, penalties, self.speeds)
+        self._attempts = Attempts(view, self.roster, penalties, self.speeds, self.statistics)
+        self._tools = Tools(view, self._attempts, penalties, drafter, Manifests(view), self.statistics)
         self._active: dict[tuple[str, str], Sequence] = {}  # by run and key
         self._idle: dict[tuple[str, str], Sequence] = {}
         self._run_names: set[str] = set()

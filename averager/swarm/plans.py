@@ -9,11 +9,11 @@ from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Follower, Roster
 from averager.swarm.runs import Entry
 from averager.swarm.shares import Candidate, assign_shares, chunk_values
+from averager.swarm.speeds import Speeds
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 from averager.v1 import tensor_pb2
 
-_ASSUMED_MBPS = 100.0
 _BY_PRECISION = [
     tensor_pb2.DTYPE_INT8,
     tensor_pb2.DTYPE_BFLOAT16,
@@ -32,10 +32,11 @@ def most_chosen(dtypes: Iterable[tensor_pb2.Dtype.ValueType]) -> tensor_pb2.Dtyp
 
 
 class Drafter:
-    def __init__(self, view: View, roster: Roster, penalties: Penalties) -> None:
+    def __init__(self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds) -> None:
         self._view = view
         self._roster = roster
         self._penalties = penalties
+        self._speeds = speeds
 
     def weight(self, offer: pb.Offer) -> float:
         return 0.0 if self._view.ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
@@ -84,7 +85,8 @@ class Drafter:
             healthy = able  # trying again beats waiting for a penalty to lapse
         # Another run's trainers did not come to carry this one, so their peers are the last resort.
         willing = [peer for peer in healthy if peer.id in contributors or peer.standalone] or healthy
-        return [Candidate(peer.id, peer.bandwidth_mbps or _ASSUMED_MBPS, peer.id in contributors) for peer in willing]
+        speeds = self._speeds.assumed_mbps(willing)
+        return [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
 
     def _can_reduce(self, follower: Follower) -> bool:
         if follower.info.reachability != pb.REACHABILITY_REACHABLE or follower.report.leaving:

@@ -1,8 +1,4 @@
-"""Splitting a vector among reducers so that the slowest link finishes soonest.
-
-With n contributing peers, a share f of the vector costs a contributing peer 1 + (n − 2)·f vectors of traffic
-each way, and any other peer n·f.
-"""
+"""Splitting a vector among reducers so that the slowest link finishes soonest."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,6 +9,7 @@ from averager.vector import BLOCK, LARGEST_CHUNK, padded
 
 MOST_REDUCERS = 16  # so that streams grow with n, not n²
 _SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
+_SMALLEST_FRACTION = 1 / 128  # and so it does below this
 _SMALLEST_CHUNK = 64 * BLOCK
 _CHUNKS_A_SHARE = 16  # enough for the mean to start back long before the upload ends
 
@@ -28,7 +25,9 @@ def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate
     """Among equals, the earlier candidate is preferred."""
     most = max(1, min(MOST_REDUCERS, values // _SMALLEST_SHARE))
     fractions = water_fill(contributors, candidates)
-    chosen = [c for c in sorted(candidates, key=lambda c: -fractions[c.peer])[:most] if fractions[c.peer] > 0]
+    best, *rest = sorted(candidates, key=lambda c: -round(fractions[c.peer], 4))[:most]
+    fractions = water_fill(contributors, [best, *rest])
+    chosen = [best, *(c for c in rest if fractions[c.peer] >= _SMALLEST_FRACTION)]
     fractions = water_fill(contributors, chosen)
 
     blocks = values // BLOCK
@@ -39,6 +38,11 @@ def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate
         for peer, (start, stop) in zip(fractions, bounds, strict=True)
         if stop > start
     ]
+
+
+def traffic(contributors: int, contributes: bool, fraction: float) -> float:
+    """What a peer moves each way, in vectors."""
+    return 1 + (contributors - 2) * fraction if contributes else contributors * fraction
 
 
 def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, float]:

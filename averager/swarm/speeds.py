@@ -1,56 +1,102 @@
-"""What committed attempts show of the peers' links.
+"""The link speeds that shares are made for.
 
-Every link carries its bytes within the attempt's time, which gives a lower bound on its speed. The bound is the
-speed itself for a link that set the pace: one whose uploads the reducers spent most of the attempt waiting for.
+A speed is one that the link has been seen to reach, so it is a lower bound. Rounds with shares made for such
+bounds only ever confirm them, which is why noise moves no share. To learn more, a trial gives some links more
+than they are known to carry. Their bounds rise if the round bears that out, and the trial is forgotten if not.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+import statistics
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from averager.swarm.evidence import Evidence
+from averager.swarm.trials import Schedule, Trial
 from averager.v1 import swarm_pb2 as pb
-from averager.vector import encoded_size
 
-_REMEMBERED_SECONDS = 60.0
-_SHORTEST_TELLING_SECONDS = 0.5  # a shorter attempt is mostly latency
-_PACING = 0.5  # of an attempt's time
+_ASSUMED_MBPS = 100.0
+_SHORTEST_TELLING_SECONDS = 0.2  # a shorter attempt is mostly latency, and so is a smaller one
+_SMALLEST_TELLING_MEGABITS = 1.0
+_STALE_SECONDS = 60.0
+_NOISE = 1.05
+_CHANGE = 1.2
 
 
-@dataclass(frozen=True, slots=True)
-class Speed:
+@dataclass(slots=True)
+class _Bound:
     mbps: float
-    is_saturated: bool
     seen_at: float
 
 
 class Speeds:
     def __init__(self) -> None:
-        self.by_peer: dict[str, Speed] = {}
+        self.saturated: frozenset[str] = frozenset()
+        self._bounds: dict[str, _Bound] = {}
+        self._schedule = Schedule()
+        self._trial: Trial | None = None
+        self._changed_at = 0.0
+        self._largest_megabits = self._largest_at = 0.0
 
-    def observe(self, plan: pb.Plan, flows: Mapping[str, Iterable[pb.Flow]], seconds: float, now: float) -> None:
-        """`flows` holds each peer's incoming streams."""
-        self.by_peer = {p: speed for p, speed in self.by_peer.items() if speed.seen_at > now - _REMEMBERED_SECONDS}
-        pacing = _pacing(flows, seconds) if seconds >= _SHORTEST_TELLING_SECONDS else set()
-        for peer, size in _bytes_each_way(plan).items() if seconds > 0 else ():
-            speed, known = Speed(8e-6 * size / seconds, peer in pacing, now), self.by_peer.get(peer)
-            if size and (known is None or speed.is_saturated or speed.mbps > known.mbps):
-                self.by_peer[peer] = speed
+    def measured_mbps(self, peer: str) -> float:
+        """0 without evidence."""
+        return self._bounds[peer].mbps if peer in self._bounds else 0.0
 
+    def assumed_mbps(self, peers: Collection[pb.PeerInfo]) -> dict[str, float]:
+        """A peer's hint counts until it is measured. With neither, it is taken to be like the others."""
+        measured = [self._bounds[peer.id].mbps for peer in peers if peer.id in self._bounds]
+        usual = statistics.median(measured) if measured else _ASSUMED_MBPS
+        speeds = {peer.id: self.measured_mbps(peer.id) or peer.bandwidth_mbps or usual for peer in peers}
+        return self._trial.applied_to(speeds) if self._trial else speeds
 
-def _bytes_each_way(plan: pb.Plan) -> dict[str, float]:
-    contributors = {contribution.peer for contribution in plan.contributions}
-    sizes = {share.peer: encoded_size(share.stop - share.start, plan.result_dtype) for share in plan.shares}
-    whole, n = sum(sizes.values()), len(contributors)
-    return {peer: n * size for peer, size in sizes.items()} | {
-        peer: whole + (n - 2) * sizes.get(peer, 0) for peer in contributors
-    }
+    def observe(self, evidence: Evidence) -> None:
+        if evidence.began_at < self._changed_at:
+            return  # it was planned for other speeds
+        known = {peer: self.measured_mbps(peer) for peer in evidence.fractions}
+        if not self._is_telling(evidence):
+            if evidence.megabits >= self._largest_megabits:
+                self._trial = None  # there is nothing to judge it by
+            return
+        if self._trial and all(known.values()):
+            self._trial = self._judge(self._trial, evidence, known)
+        else:
+            self._trial = self._take_in(evidence, known)
+        self._changed_at = evidence.ended_at
 
+    def keep_only(self, peers: Collection[str]) -> None:
+        self._bounds = {peer: bound for peer, bound in self._bounds.items() if peer in peers}
 
-def _pacing(flows: Mapping[str, Iterable[pb.Flow]], seconds: float) -> set[str]:
-    """A slow upload could be either end's doing, so one that has a quick upload too is cleared."""
-    slow: set[str] = set()
-    quick: set[str] = set()
-    for reducer, incoming in flows.items():
-        for flow in incoming:
-            if flow.is_upload and flow.fraction > 0:
-                (slow if flow.seconds / flow.fraction > _PACING * seconds else quick).update((flow.sender, reducer))
-    return slow - quick
+    def _is_telling(self, evidence: Evidence) -> bool:
+        """Only the largest rounds are compared, since latency is a greater part of the others."""
+        now = evidence.ended_at
+        if evidence.megabits >= self._largest_megabits or now > self._largest_at + _STALE_SECONDS:
+            self._largest_megabits, self._largest_at = evidence.megabits, now
+        is_large = evidence.megabits >= max(self._largest_megabits / 2, _SMALLEST_TELLING_MEGABITS)
+        return is_large and evidence.seconds >= _SHORTEST_TELLING_SECONDS and len(evidence.contributors) > 1
+
+    def _judge(self, trial: Trial, evidence: Evidence, known: Mapping[str, float]) -> Trial | None:
+        """It holds if the round was quicker than usual, or asked more of some link and was as quick as hoped."""
+        usual, hoped = evidence.best_seconds_at(known), evidence.seconds_at(trial.applied_to(known))
+        at_bounds = evidence.seconds_at(known)
+        if evidence.seconds < usual / _NOISE or (at_bounds > _NOISE * usual and evidence.seconds < _NOISE * hoped):
+            self._raise_bounds(evidence)
+            return trial.bolder()
+        return trial.humbler(at_bounds / evidence.seconds)
+
+    def _take_in(self, evidence: Evidence, known: Mapping[str, float]) -> Trial | None:
+        slowness = evidence.seconds / evidence.seconds_at(known) if all(known.values()) else math.inf
+        if slowness >= _CHANGE:  # some bound no longer holds, and there is no telling whose
+            self.keep_only(self._bounds.keys() - known.keys())
+        self._raise_bounds(evidence)
+        self._doubt_stale_bounds(evidence.ended_at)
+        return self._schedule.next_trial(evidence, is_news=not 1 / _CHANGE < slowness < _CHANGE)
+
+    def _raise_bounds(self, evidence: Evidence) -> None:
+        self.saturated = evidence.pacing
+        for peer, mbps in evidence.rates_mbps.items():
+            self._bounds[peer] = _Bound(max(mbps, self.measured_mbps(peer)), evidence.ended_at)
+
+    def _doubt_stale_bounds(self, now: float) -> None:
+        """A peer with neither trainers nor a share yields no evidence, so its bound creeps up until it has one."""
+        for bound in [bound for bound in self._bounds.values() if now > bound.seen_at + _STALE_SECONDS]:
+            usual = statistics.median(other.mbps for other in self._bounds.values())
+            bound.mbps, bound.seen_at = max(bound.mbps, min(2 * bound.mbps, usual)), now

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from averager.swarm.speeds import Speeds
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 
@@ -22,7 +21,6 @@ class Statistics:
     def __init__(self, view: View) -> None:
         self._view = view
         self.runs: dict[str, RunCounts] = {}
-        self.speeds = Speeds()
         self.shares: dict[str, float] = {}
         self._shares_values = 0
         self._shares_at = 0.0

@@ -24,8 +24,7 @@ def _add_leaders_view(status: pb.Status, leader: Leader) -> None:
     statistics = leader.statistics
     for peer in leader.roster.followers:
         link = status.peers.add(id=peer, share=statistics.shares.get(peer, 0.0))
-        if speed := statistics.speeds.by_peer.get(peer):
-            link.measured_mbps, link.saturated = speed.mbps, speed.is_saturated
+        link.measured_mbps, link.saturated = leader.speeds.measured_mbps(peer), peer in leader.speeds.saturated
     for run in leader.runs.values():
         counts = statistics.runs[run.name]
         status.runs.add(

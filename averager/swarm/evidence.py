@@ -1,0 +1,77 @@
+"""What one committed attempt shows of the peers' links."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from averager.swarm.shares import Candidate, traffic, water_fill
+from averager.v1 import swarm_pb2 as pb
+from averager.vector import encoded_size
+
+_PACING = 0.5  # of an attempt's time
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    began_at: float
+    ended_at: float
+    megabits: float  # of the whole vector
+    contributors: frozenset[str]
+    fractions: dict[str, float]  # that each participant reduced
+    pacing: frozenset[str]  # those that the reducers spent most of the time waiting for
+
+    @classmethod
+    def of(cls, plan: pb.Plan, flows: Mapping[str, Iterable[pb.Flow]], began_at: float, ended_at: float) -> Self:
+        """`flows` holds each peer's incoming streams."""
+        values = plan.shares[-1].stop if plan.shares else 0
+        contributors = [contribution.peer for contribution in plan.contributions]
+        shares = {share.peer: (share.stop - share.start) / values for share in plan.shares}
+        return cls(
+            began_at,
+            ended_at,
+            megabits=8e-6 * encoded_size(values, plan.result_dtype),
+            contributors=frozenset(contributors),
+            fractions=dict.fromkeys(contributors, 0.0) | shares,
+            pacing=_pacing(flows, ended_at - began_at),
+        )
+
+    @property
+    def seconds(self) -> float:
+        return self.ended_at - self.began_at
+
+    @property
+    def rates_mbps(self) -> dict[str, float]:
+        """Every link carried its bytes in the attempt's time, so it is at least this fast."""
+        return {peer: megabits / self.seconds for peer, megabits in self._loads(self.fractions).items()}
+
+    @property
+    def spared(self) -> frozenset[str]:
+        """Those that seem to have had time to spare."""
+        return frozenset(self.fractions) - self.pacing if self.pacing else frozenset()
+
+    def seconds_at(self, mbps: Mapping[str, float]) -> float:
+        """How long the attempt would have taken on links of these speeds."""
+        return self._slowest(self.fractions, mbps)
+
+    def best_seconds_at(self, mbps: Mapping[str, float]) -> float:
+        """The same, had the shares been made for them."""
+        candidates = [Candidate(peer, mbps[peer], peer in self.contributors) for peer in self.fractions]
+        return self._slowest(water_fill(len(self.contributors), candidates), mbps)
+
+    def _slowest(self, fractions: Mapping[str, float], mbps: Mapping[str, float]) -> float:
+        return max(megabits / mbps[peer] for peer, megabits in self._loads(fractions).items())
+
+    def _loads(self, fractions: Mapping[str, float]) -> dict[str, float]:
+        n = len(self.contributors)
+        return {peer: self.megabits * traffic(n, peer in self.contributors, f) for peer, f in fractions.items()}
+
+
+def _pacing(flows: Mapping[str, Iterable[pb.Flow]], seconds: float) -> frozenset[str]:
+    """A slow upload could be either end's doing, so one that has a quick upload too is cleared."""
+    slow: set[str] = set()
+    quick: set[str] = set()
+    for reducer, incoming in flows.items():
+        for flow in incoming:
+            if flow.is_upload and flow.fraction > 0:
+                (slow if flow.seconds / flow.fraction > _PACING * seconds else quick).update((flow.sender, reducer))
+    return frozenset(slow - quick)
