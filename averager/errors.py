@@ -21,11 +21,11 @@ class NonFiniteError(TensorError):
 
 
 class MismatchError(AveragerError):
-    """This trainer's shapes or PowerSGD rank differ from those of its run."""
+    """This trainer's shapes, PowerSGD rank or reduction differ from those of its run."""
 
 
 class AuthError(AveragerError):
-    """This side's secret does not match the swarm's."""
+    """This side's secret does not match the swarm's, or its invite has expired or been revoked."""
 
 
 class RoundTimeout(AveragerError, TimeoutError):
@@ -49,6 +49,14 @@ class PeerError(AveragerError):
 
 class ProtocolError(PeerError):
     """The other side sent something that the protocol does not allow."""
+
+
+class NonFiniteChunk(ProtocolError):
+    """A chunk holds NaN or an infinity."""
+
+
+class OverLimit(ProtocolError):
+    """Something is past one of a peer's limits."""
 
 
 class StartAgain(AveragerError):

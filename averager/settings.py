@@ -4,17 +4,20 @@ import codecs
 import math
 import numbers
 import os
+import re
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from averager import limits
 from averager.address import Address, parse_address, parse_destination, parse_join
 from averager.errors import ConfigError
+from averager.identity import is_invite
 
 SHORTEST_SECRET = 16
-LONGEST_NAME = 128
 DEFAULT_SILENCE_SECONDS = 5.0
 _LARGEST_FILE_BYTES = 2**20
+_MEMORY = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*([mgt])(i?)b?")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class PeerSettings:
     standalone: bool = False
     bandwidth_mbps: float = 0.0
     silence_seconds: float = DEFAULT_SILENCE_SECONDS
+    memory_bytes: float = math.inf
+    state_dir: Path | None = None
     secret: str | None = field(default=None, repr=False)
 
 
@@ -40,6 +45,8 @@ def peer_settings(
     standalone: bool = False,
     bandwidth: object = None,
     silence: object = None,
+    memory: object = None,
+    state_dir: object = None,
     secret: object = None,
     insecure: bool = False,
 ) -> PeerSettings:
@@ -54,6 +61,8 @@ def peer_settings(
         standalone=standalone,
         bandwidth_mbps=0.0 if bandwidth is None else parse_bandwidth(bandwidth),
         silence_seconds=parse_silence(silence),
+        memory_bytes=_half_of_this_machine() if memory is None else parse_memory(memory),
+        state_dir=None if state_dir is None else parse_path(state_dir, "state_dir"),
         secret=parse_secret(secret),
     )
     if settings.outbound_only and (settings.listen or settings.advertise):
@@ -100,7 +109,7 @@ def _secret_from_environment() -> str | None:
 def read_secret(path: Path) -> str:
     # The path stays out of the messages, in case the secret itself was given in its place.
     secret = read_text(path, "the secret file").strip()
-    if (lines := len(secret.splitlines())) != 1:
+    if (lines := len(secret.splitlines())) != 1 and not is_invite(secret):  # a mail program may have wrapped that
         raise ConfigError(f"The secret file must hold one line, found {lines}. Write one with `averager secret`.")
     return secret
 
@@ -129,9 +138,10 @@ def variable(name: str) -> str | None:
 def parse_name(name: object, what: str, *, may_be_empty: bool = False) -> str:
     if not isinstance(name, str) or not (name.strip() or may_be_empty):
         raise ConfigError(f"{what} must be a{'' if may_be_empty else ' non-empty'} string, found {name!r}.")
-    if len(name) > LONGEST_NAME:
-        raise ConfigError(f"{what} may have {LONGEST_NAME} characters, found {len(name)}.")
-    return name.strip().encode(errors="backslashreplace").decode()  # protobuf refuses lone surrogates
+    name = name.strip().encode(errors="backslashreplace").decode()  # protobuf refuses lone surrogates
+    if len(name) > limits.NAME_CHARACTERS:
+        raise ConfigError(f"{what} may have {limits.NAME_CHARACTERS} characters, found {len(name)}.")
+    return name
 
 
 def parse_number(value: object, what: str, least: float, most: float = math.inf) -> float:
@@ -164,7 +174,30 @@ def parse_bandwidth(value: object) -> float:
 
 
 def parse_silence(value: object) -> float:
-    return parse_number(value, "silence (seconds)", 0.2, 3600)
+    return parse_number(value, "silence (seconds)", *limits.SILENCE_SECONDS)
+
+
+def parse_memory(value: object) -> float:
+    match = _MEMORY.fullmatch(str(value).strip().lower())
+    size = float(match[1]) * (1024 if match[3] else 1000) ** (2 + "mgt".index(match[2])) if match else 0
+    if not 1e6 <= size < 1e18:
+        raise ConfigError(
+            f"memory must be a size of at least 1 MB with its unit, such as '8GB' or '512MiB'; found {value!r}."
+        )
+    return size
+
+
+def _half_of_this_machine() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
+    except (AttributeError, ValueError, OSError):  # Windows has no `sysconf`
+        return 8e9
+
+
+def parse_path(text: object, what: str) -> Path:
+    if not isinstance(text, str | Path) or not str(text).strip() or "\0" in str(text):
+        raise ConfigError(f"{what} must be a path.")
+    return Path(os.path.expanduser(str(text).strip()))
 
 
 def parse_advertise(text: object) -> Address:

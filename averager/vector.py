@@ -10,11 +10,15 @@ BLOCK = 256
 LARGEST_CHUNK = 1024 * BLOCK
 
 SCALED_DTYPES = (pb.DTYPE_FLOAT16, pb.DTYPE_INT8)
-_VALUE_BYTES = {pb.DTYPE_FLOAT32: 4, pb.DTYPE_FLOAT16: 2, pb.DTYPE_BFLOAT16: 2, pb.DTYPE_INT8: 1}
+VALUE_BYTES = {pb.DTYPE_FLOAT32: 4, pb.DTYPE_FLOAT16: 2, pb.DTYPE_BFLOAT16: 2, pb.DTYPE_INT8: 1}
 
 
 def encoded_size(values: int, dtype: pb.Dtype.ValueType) -> int:
-    return values * _VALUE_BYTES[dtype] + (4 * values // BLOCK if dtype in SCALED_DTYPES else 0)
+    return values * VALUE_BYTES[dtype] + scales_size(values, dtype)
+
+
+def scales_size(values: int, dtype: pb.Dtype.ValueType) -> int:
+    return 4 * values // BLOCK if dtype in SCALED_DTYPES else 0
 
 
 def padded(values: int) -> int:

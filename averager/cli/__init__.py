@@ -19,6 +19,7 @@ def _option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
+AnyPeer = Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.", show_default=False)]
 SecretFile = Annotated[str | None, _option("FILE", "Read the secret from here, in place of AVERAGER_SECRET.")]
 
 
@@ -52,6 +53,33 @@ def secret() -> None:
 
 
 @app.command()
+def invite(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The volunteer's, for all to see.", show_default=False)],
+    expires: Annotated[str | None, _option("TIME", "Such as 12h, 7d or 4w. By default never.")] = None,
+    secret_file: SecretFile = None,
+) -> None:
+    """Print an invite, which a volunteer uses in place of the secret. Unlike the secret, it can be revoked."""
+    from averager.cli.config import secret_from
+    from averager.cli.inviting import print_invite
+
+    print_invite(name, expires, secret_from(secret_file))
+
+
+@app.command()
+def revoke(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As given to `invite`.", show_default=False)],
+    address: AnyPeer,
+    secret_file: SecretFile = None,
+) -> None:
+    """Remove a volunteer from the whole swarm. Every invite with that name ends, for good."""
+    from averager.address import parse_destination
+    from averager.cli.config import secret_from
+    from averager.cli.inviting import revoke_invite
+
+    revoke_invite(name, parse_destination(address, "ADDR"), secret_from(secret_file))
+
+
+@app.command()
 def serve(
     listen: Annotated[str | None, _option("HOST:PORT", "Where to serve. By default 127.0.0.1:7700.")] = None,
     join: Annotated[list[str] | None, _option("ADDR", "A peer of the swarm to join. May be repeated.")] = None,
@@ -60,6 +88,8 @@ def serve(
     name: Annotated[str | None, _option("TEXT", "Shown to others. By default the host's name.")] = None,
     bandwidth: Annotated[str | None, _option("MBIT/S", "A hint of this machine's link speed.")] = None,
     silence: Annotated[str | None, _option("SECONDS", "A peer this long silent is dead. By default 5.")] = None,
+    memory: Annotated[str | None, _option("SIZE", "For tensors, such as 8GB. By default half the machine's.")] = None,
+    state_dir: Annotated[str | None, _option("DIR", "Where revocations are kept across restarts.")] = None,
     secret_file: SecretFile = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Go beyond loopback without a secret.")] = False,
     log_format: Annotated[str | None, _option("text|json", "The format of the log. By default text.")] = None,
@@ -81,6 +111,8 @@ def serve(
         name=name,
         bandwidth=bandwidth,
         silence=silence,
+        memory=memory,
+        state_dir=state_dir,
         secret_file=secret_file,
         insecure=insecure or None,
         log_format=log_format,
@@ -93,7 +125,7 @@ def serve(
 
 @app.command()
 def status(
-    address: Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.", show_default=False)],
+    address: AnyPeer,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With --watch, one line a refresh.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
     secret_file: SecretFile = None,

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,27 +12,35 @@ from rich.text import Text
 
 from averager.address import Address
 from averager.errors import AuthError, AveragerError, PeerError
+from averager.identity import new_id
 from averager.loop import new_event_loop
 from averager.monitor.overview import overview_of
 from averager.monitor.report import Report, read_status
 from averager.monitor.terminal import render
 from averager.monitor.text import printable
+from averager.rpc.access import credentials_for
 from averager.rpc.dialer import Dialer
 from averager.rpc.streams import StreamClosed, unary
-from averager.rpc.tls import issue_credentials
-from averager.swarm.contacts import Cause, Trouble
-from averager.v1 import peer_pb2, peer_pb2_grpc
+from averager.swarm.contacts import Answer, Cause, Trouble
+from averager.v1.peer_pb2 import Status, StatusRequest
+from averager.v1.swarm_pb2 import Greeting
 
-_TIMEOUT_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 _WATCH_SECONDS = 1.0
 _UNLIMITED_COLUMNS = 10_000
-_STEPS = {Cause.NAME: "name lookup", Cause.PORT: "port", Cause.SECRET: "secret", Cause.VERSION: "protocol version"}
+_STEPS = {
+    Cause.NAME: "name lookup",
+    Cause.PORT: "port",
+    Cause.SECRET: "secret",
+    Cause.VERSION: "protocol version",
+    Cause.INVITE: "invite",
+}
 
 Show = Callable[[Report | AveragerError], None]
 
 
 def show_status(address: Address, secret: str | None, *, as_json: bool, watch: bool) -> None:
-    dialer = Dialer(issue_credentials(secret, secrets.token_hex(8)) if secret else None)
+    dialer = Dialer(credentials_for(secret, new_id()))
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS)  # unwrapped lines suit grep
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         if watch:
@@ -46,16 +53,19 @@ def show_status(address: Address, secret: str | None, *, as_json: bool, watch: b
 
 
 async def fetch_report(dialer: Dialer, address: str) -> Report:
-    answer = await dialer.greet(address, None, _TIMEOUT_SECONDS)
-    if isinstance(answer, Trouble):
-        kind = AuthError if answer.cause is Cause.SECRET else PeerError
-        raise kind(f"Cannot reach {address} ({_STEPS[answer.cause]}): {answer.reason}.")
+    answer = require_answer(await dialer.greet(address, None, TIMEOUT_SECONDS), address)
     try:
-        async with dialer.channel(address) as channel:
-            method = peer_pb2_grpc.PeerServiceStub(channel).GetStatus
-            return read_status(await unary(method, peer_pb2.StatusRequest(), _TIMEOUT_SECONDS))
+        async with dialer.channel(address, answer.peer.id) as channel:
+            return read_status(await unary(channel, "PeerService/GetStatus", StatusRequest(), Status, TIMEOUT_SECONDS))
     except StreamClosed as error:
         raise PeerError(f"The peer at {address} answered, but gave no status: {error}.") from None
+
+
+def require_answer(answer: Answer, address: str) -> Greeting:
+    if isinstance(answer, Trouble):
+        kind = AuthError if answer.cause in (Cause.SECRET, Cause.INVITE) else PeerError
+        raise kind(f"Cannot reach {address} ({_STEPS[answer.cause]}): {answer.reason}.")
+    return answer
 
 
 async def _watch(dialer: Dialer, address: str, show: Show) -> None:

@@ -37,10 +37,9 @@ def _parse_log_format(text: object) -> str:
     return word
 
 
-def _parse_secret_file(text: object) -> Path:
-    if not isinstance(text, str) or not text.strip():
-        raise ConfigError("secret_file must be the path of a file.")
-    return Path(text.strip())
+def _default_state_dir() -> str:
+    home = settings.variable("XDG_STATE_HOME") or settings.variable("LOCALAPPDATA") or "~/.local/state"
+    return os.path.join(home, "averager")
 
 
 OPTIONS: dict[str, Callable[[object], object]] = {
@@ -51,7 +50,9 @@ OPTIONS: dict[str, Callable[[object], object]] = {
     "name": partial(settings.parse_name, what="name"),
     "bandwidth": settings.parse_bandwidth,
     "silence": settings.parse_silence,
-    "secret_file": _parse_secret_file,
+    "memory": settings.parse_memory,
+    "state_dir": partial(settings.parse_path, what="state_dir"),
+    "secret_file": partial(settings.parse_path, what="secret_file"),
     "insecure": partial(settings.parse_switch, what="insecure"),
     "log_format": _parse_log_format,
 }
@@ -62,7 +63,7 @@ _INJECTED = re.compile(r"AVERAGER_(\w+_)?(SERVICE_(HOST|PORT\w*)=.*|PORT=(tcp|ud
 
 
 def serve_settings(config: str | None, **flags: object) -> ServeSettings:
-    values = {"listen": DEFAULT_LISTEN, **_gather(config, flags)}
+    values = {"listen": DEFAULT_LISTEN, "state_dir": _default_state_dir(), **_gather(config, flags)}
     http, log_format = values.pop("http", None), values.pop("log_format", "text")
     secret = secret_from(values.pop("secret_file", None))
     return ServeSettings(
@@ -88,7 +89,9 @@ def _gather(config: str | None, flags: Mapping[str, object]) -> Values:
 
 def secret_from(path: object) -> str | None:
     """The secret in a file, or without one the secret of the environment."""
-    return settings.parse_secret(None if path is None else settings.read_secret(_parse_secret_file(path)))
+    return settings.parse_secret(
+        None if path is None else settings.read_secret(settings.parse_path(path, "secret_file"))
+    )
 
 
 def variable_warnings() -> list[str]:
@@ -130,9 +133,8 @@ def _read_file(path: Path) -> Values:
         if problem := _key_problem(name, value):
             raise ConfigError(f"{path}: {problem}")
     _checked(values, lambda _: str(path))
-    if "secret_file" in values:
-        secret_file = os.path.expanduser(_parse_secret_file(values["secret_file"]))
-        values["secret_file"] = str(path.parent / secret_file)
+    for name in {"secret_file", "state_dir"} & values.keys():
+        values[name] = str(path.parent / settings.parse_path(values[name], name))
     return values
 
 

@@ -13,6 +13,7 @@ from averager.cli.logs import start_logging
 from averager.loop import new_event_loop
 from averager.monitor import web
 from averager.monitor.site import monitoring
+from averager.rpc.access import invite_in
 from averager.rpc.interfaces import check_port
 
 logger = logging.getLogger("averager")
@@ -28,13 +29,15 @@ def run_peer(settings: ServeSettings) -> None:
 
 async def _serve(settings: ServeSettings) -> None:
     stop = _stop_on_signals()  # before the slow imports, so that an early signal ends it cleanly too
+    invite_in(settings.peer.secret)  # the peer checks both too, but only after seconds of importing
     if settings.peer.listen:
-        check_port(settings.peer.listen)  # the peer checks too, but only after seconds of importing
+        check_port(settings.peer.listen)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind_http(settings.http)) if settings.http else None
 
         import torch
 
+        from averager.peer.attachment import error_for
         from averager.peer.peer import Peer
 
         torch.set_num_threads(1)  # a chunk is too small to share out, and trainers on this machine need the cores
@@ -45,7 +48,11 @@ async def _serve(settings: ServeSettings) -> None:
             lines.append(f"Dashboard: {_url_of(listener)}")
             await stack.enter_async_context(monitoring(listener, peer.desk.status))
         _announce(lines, settings.log_format)
+        banished = asyncio.create_task(peer.banishment())
+        banished.add_done_callback(lambda _: stop.set())
         await stop.wait()
+        if not banished.cancel():
+            raise error_for(banished.result())
 
 
 def _stop_on_signals() -> asyncio.Event:
@@ -74,7 +81,7 @@ def _url_of(listener: socket.socket) -> str:
 
 
 def banner(listening: str, address: str, *, secured: bool) -> list[str]:
-    same_secret = ", with the same AVERAGER_SECRET" if secured else ""
+    same_secret = ", with the same AVERAGER_SECRET or an invite" if secured else ""
     if parse_address(address).is_loopback:
         heading, option, flags = "To join, from this machine only (see --listen)", "", "--listen 127.0.0.1:0"
     else:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from averager.compression.vectors import store
+from averager.compression.vectors import saturate
 from averager.vector import padded
 
 Shape = tuple[int, ...]
@@ -106,7 +106,8 @@ class Factorisation:
                 for rows, u_rows in _bands(tensor.view(self._matrices[name]), u):
                     torch.mm(u_rows, q.T, out=rows)
             else:
-                store(torch.mm(u, q.T, out=self._workspace([name], u.device)[0]).view(tensor.shape), tensor)
+                tensor.copy_(torch.mm(u, q.T, out=self._workspace([name], u.device)[0]).view(tensor.shape))
+                saturate([tensor])
         self._scratch.clear()
 
     def blank(self, side: int) -> dict[str, torch.Tensor]:

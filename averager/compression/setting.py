@@ -1,9 +1,10 @@
-"""The `compression` setting, as people type it."""
+"""The `compression` and `reduction` settings, as people type them."""
 
 import re
 from dataclasses import dataclass
 
 from averager.errors import ConfigError, suggest
+from averager.v1 import swarm_pb2
 from averager.v1 import tensor_pb2 as pb
 
 _CODECS = {
@@ -11,6 +12,11 @@ _CODECS = {
     "fp16": pb.DTYPE_FLOAT16,
     "bf16": pb.DTYPE_BFLOAT16,
     "int8": pb.DTYPE_INT8,
+}
+_REDUCTIONS = {
+    "mean": swarm_pb2.REDUCTION_MEAN,
+    "clipped": swarm_pb2.REDUCTION_CLIPPED,
+    "median": swarm_pb2.REDUCTION_MEDIAN,
 }
 _FACTOR_CODECS = ("fp32", "fp16", "bf16")
 _ALIASES = {"none": "fp32", "float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -43,3 +49,13 @@ def parse_compression(setting: object) -> Compression:
         hint = suggest(factors, _FACTOR_CODECS)
         raise ConfigError(f"Unknown codec {factors!r} for PowerSGD's factors.{hint} {_EXPECTED}")
     return Compression(_CODECS[factors], rank)
+
+
+def parse_reduction(setting: object, compression: Compression) -> swarm_pb2.Reduction.ValueType:
+    if (word := str(setting).strip().lower()) not in _REDUCTIONS:
+        raise ConfigError(
+            f"Unknown reduction {setting!r}.{suggest(word, _REDUCTIONS)} Expected mean, clipped or median."
+        )
+    if word == "median" and compression.rank:
+        raise ConfigError("A median of PowerSGD's factors means nothing. Use reduction='clipped', or a dense codec.")
+    return _REDUCTIONS[word]

@@ -1,4 +1,4 @@
-"""The two forms of a round's vector: tensors where they lie, and encoded chunks."""
+"""A round's vector as it lies in a trainer's tensors."""
 
 import bisect
 import itertools
@@ -8,90 +8,99 @@ from typing import Protocol
 
 import torch
 
-from averager.compression.codecs import Encoded, decode
-from averager.vector import padded
+from averager.compression.codecs import Encoded, decode, encode, norm_of
+from averager.compression.devices import Fence
+from averager.v1.tensor_pb2 import Dtype
+from averager.vector import BLOCK, LARGEST_CHUNK, chunk_ranges, padded
+
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class Source(Protocol):
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        """A range of whole blocks as contiguous float32, on any device. It may be a view: do not write."""
-
-
-class ChunkVector:
-    """Consecutive chunks, from offset 0."""
-
-    def __init__(self, chunks: Sequence[Encoded]) -> None:
-        self._chunks = chunks
-        self._offsets = [chunk.offset for chunk in chunks]
+    """It takes ranges of whole blocks that a chunk could hold."""
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        first, last = bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
-        parts = [decode(chunk.cut(start, stop)) for chunk in self._chunks[first:last]]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        """As contiguous float32, on any device. It may be a view: do not write."""
+
+    def encode(self, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
+        """Unlike `read`, this is safe on any thread."""
+
+
+def norm_before(source: Source, stop: int) -> float:
+    return math.hypot(*(norm_of(source.read(*span)) for span in chunk_ranges(0, stop, LARGEST_CHUNK, stop)))
 
 
 class TensorVector:
     """Tensors of any dtype, device and stride, seen as one padded vector without being copied into one."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = [t.view(-1) if t.is_contiguous() else t for t in tensors if t.numel()]
+        self._tensors = [tensor for tensor in tensors if tensor.numel()]
         self._offsets = [0, *itertools.accumulate(padded(tensor.numel()) for tensor in self._tensors)]
+        self._fence = Fence({tensor.device for tensor in self._tensors})
 
     def __len__(self) -> int:
         return self._offsets[-1]
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        pieces = list(self._pieces(start, stop))
-        if (whole := _as_whole_range(pieces, stop - start)) is not None:
-            return whole
-        values = torch.zeros(stop - start, dtype=torch.float32, device=pieces[0][1].device)
-        for at, piece in pieces:
-            _slot(values, at, piece).copy_(piece)
+        pieces, lengths = self._pieces(start, stop)
+        if _is_whole_range(pieces[0], stop - start):
+            return pieces[0]
+        make = torch.zeros if any(lengths[1::2]) else torch.empty
+        values = make(stop - start, dtype=torch.float32, device=pieces[0].device)
+        torch._foreach_copy_(_slots(values, pieces, lengths), pieces)
         return values
+
+    def encode(self, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
+        with self._fence.passed():
+            return encode(self.read(start, stop), dtype, start)
 
     def write(self, chunks: Iterable[Encoded]) -> None:
         for chunk in chunks:
-            pieces = list(self._pieces(chunk.offset, chunk.stop))
-            if (whole := _as_whole_range(pieces, chunk.stop - chunk.offset)) is not None:
-                decode(chunk, out=whole)
+            pieces, lengths = self._pieces(chunk.offset, chunk.stop)
+            if _is_whole_range(pieces[0], sum(lengths)):
+                decode(chunk, out=pieces[0])
                 continue
-            values = decode(chunk)
-            for at, piece in pieces:
-                store(_slot(values, at, piece), piece)
+            values = decode(chunk, out=torch.empty(sum(lengths), dtype=torch.float32, device=pieces[0].device))
+            torch._foreach_copy_(pieces, _slots(values, pieces, lengths))
+            saturate(pieces)
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
-        """Views of the tensors' values in a range, each with its position in that range."""
+    def _pieces(self, start: int, stop: int) -> tuple[list[torch.Tensor], list[int]]:
+        """Views of the tensors' values in a range; and for each its length, then that of the padding after it."""
         first, last = bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
+        pieces: list[torch.Tensor] = []
+        lengths: list[int] = []
         for tensor, offset in zip(self._tensors[first:last], self._offsets[first:last], strict=True):
-            at = max(offset - start, 0)
-            for piece in _views(tensor, max(start - offset, 0), min(stop - offset, tensor.numel())):
-                yield at, piece
-                at += piece.numel()
+            low, high = max(start - offset, 0), min(stop - offset, tensor.numel())
+            for piece in _views(tensor, low, high):
+                pieces.append(piece)
+                lengths += piece.numel(), 0
+            lengths[-1] = -high % BLOCK
+        return pieces, lengths
 
 
-def store(values: torch.Tensor, destination: torch.Tensor) -> None:
-    """Copies float32 values. Where others' mean is beyond fp16, an fp16 tensor saturates and stays finite."""
-    destination.copy_(values)
-    if destination.dtype == torch.float16:
-        largest = torch.finfo(torch.float16).max
-        destination.clamp_(-largest, largest)
+def saturate(tensors: Iterable[torch.Tensor]) -> None:
+    """Where others' mean was beyond fp16, an fp16 tensor stays finite."""
+    for tensor in tensors:
+        if tensor.dtype == torch.float16:
+            tensor.clamp_(-_LARGEST_HALF, _LARGEST_HALF)
 
 
-def _as_whole_range(pieces: list[tuple[int, torch.Tensor]], length: int) -> torch.Tensor | None:
-    piece = pieces[0][1]
-    fits = piece.shape == (length,) and piece.dtype == torch.float32 and piece.is_contiguous()
-    return piece if fits else None
+def _is_whole_range(piece: torch.Tensor, length: int) -> bool:
+    return piece.shape == (length,) and piece.dtype == torch.float32 and piece.is_contiguous()
 
 
-def _slot(values: torch.Tensor, at: int, piece: torch.Tensor) -> torch.Tensor:
-    slot = values[at : at + piece.numel()]
-    return slot if piece.dim() == 1 else slot.view(piece.shape)
+def _slots(values: torch.Tensor, pieces: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
+    slots = values.split_with_sizes(lengths)[::2]
+    return [slot if piece.dim() == 1 else slot.view_as(piece) for slot, piece in zip(slots, pieces, strict=True)]
 
 
 def _views(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
     """A few views that cover a range of a tensor's values in row-major order, whatever its strides."""
     if stop - start == tensor.numel():
         yield tensor
+        return
+    if tensor.is_contiguous():
+        yield tensor.view(-1)[start:stop]
         return
     row = math.prod(tensor.shape[1:])
     while start < stop:

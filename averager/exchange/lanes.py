@@ -4,11 +4,16 @@ import asyncio
 from typing import Protocol
 
 from averager.compression.codecs import Encoded
+from averager.errors import ProtocolError
 from averager.exchange.reduction import Reduction
 
 
 class LaneBroken(Exception):
-    """The reducer cannot be reached, or has sent something that cannot be used."""
+    """The reducer cannot be reached."""
+
+
+class UploadRefused(Exception):
+    """The reducer finds this peer's chunks malformed, or not finite."""
 
 
 class SendingStopped(Exception):
@@ -16,7 +21,7 @@ class SendingStopped(Exception):
 
 
 class Lane(Protocol):
-    """Its methods raise the two errors above, or `AttemptOver`."""
+    """Its methods raise the errors above, `AttemptOver`, or `ProtocolError` for a mean that cannot be used."""
 
     async def send(self, chunk: Encoded) -> None: ...
 
@@ -41,6 +46,10 @@ class OwnLane:
         reduction.admit(me)
 
     async def send(self, chunk: Encoded) -> None:
+        try:
+            chunk.require_finite()
+        except ProtocolError as error:
+            raise UploadRefused(str(error)) from None
         await self._reduction.add(self._me, chunk)
         await asyncio.sleep(0)  # nothing else here is sure to let heartbeats through
 
@@ -48,7 +57,7 @@ class OwnLane:
         pass
 
     async def receive(self) -> tuple[Encoded, float]:
-        chunk, _ = await self._reduction.mean(self._received)
+        chunk, _ = await self._reduction.mean(self._me, self._received)
         self._received += 1
         return chunk, 0.0
 

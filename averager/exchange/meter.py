@@ -21,6 +21,7 @@ class FlowMeter:
     def arrived(self, ready_seconds: float = 0.0) -> None:
         """The wait counts only from when the sender had the chunk ready, by its account."""
         assert self._waiting_since is not None
+        # In this order `max` passes over a NaN.
         self._seconds += max(0.0, time.monotonic() - max(self._waiting_since, self._opened_at + ready_seconds))
         self._arrived += 1
         self._waiting_since = None

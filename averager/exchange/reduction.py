@@ -1,24 +1,25 @@
 """One share of one attempt, at its reducer.
 
-A chunk is summed once every sender's part of it is here, in float32 and in the plan's order. Its mean is encoded
-once, and everyone gets those same bytes.
+A range is reduced once every part of it is here. The result is encoded once, and everyone gets those same bytes.
 """
 
+import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 import torch
 
-from averager.compression.codecs import Encoded, decode, encode
+from averager.compression.codecs import Encoded, encode
+from averager.compression.staging import EncodedVector
 from averager.errors import ProtocolError
 from averager.exchange.meter import FlowMeter
+from averager.exchange.parts import exact_from, median, parts_of, share_ranges, weighted_sum
 from averager.tasks import Signal
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
-from averager.vector import chunk_ranges
 
-_CHUNKS_AHEAD = 2  # of the slowest sender. Past that a stream is not read, and flow control holds its sender back.
+_RANGES_AHEAD = 2  # of the slowest sender. Past that a stream is not read, and flow control holds its sender back.
 
 
 class AttemptOver(Exception):
@@ -26,79 +27,93 @@ class AttemptOver(Exception):
 
 
 class Reduction:
-    def __init__(self, plan: pb.Plan, share: pb.Share, on_failure: Callable[[str, Exception], None]) -> None:
-        self.on_failure = on_failure  # for streams to call, with the sender whose chunk could not be used
+    def __init__(
+        self,
+        plan: pb.Plan,
+        share: pb.Share,
+        staged: EncodedVector,
+        on_failure: Callable[[str, Exception], None],
+        on_norms: Callable[[list[float]], None],
+    ) -> None:
         self.ranges = share_ranges(plan, share)
         self.meters: dict[str, FlowMeter] = {}
         self.bytes_sent = 0
-        self._dtype = plan.result_dtype
+        self._plan = plan
+        self._staged: EncodedVector | None = staged
+        self._on_failure, self._on_norms = on_failure, on_norms
         self._exact_from = exact_from(plan)
-        self._weights = peer_weights(plan)
-        self._inboxes: dict[str, deque[Encoded]] = {peer: deque() for peer, w in self._weights.items() if w}
-        self._admitted: set[str] = set()
+        self._parts = parts_of(plan)
+        self._widths = Counter(part.peer for part in self._parts)  # each sender's chunks for one range
+        self._inboxes: dict[str, deque[Encoded]] = {sender: deque() for sender in self._widths}
+        self._unopened = {contribution.peer for contribution in plan.contributions}
+        self._refusals: dict[str, ProtocolError] = {}
+        self._norms = [0.0] * len(self._parts)
         self._means: list[tuple[Encoded, float]] = []  # each with the time that it was ready
         self._advanced = Signal()
-        self._over = False
 
     def admit(self, sender: str) -> int:
         """Returns how many chunks the sender owes."""
-        if sender not in self._weights or sender in self._admitted:
+        if sender not in self._unopened:
             raise ProtocolError(f"peer {sender!r} has no stream left to open in this attempt")
-        self._admitted.add(sender)
-        return len(self.ranges) if sender in self._inboxes else 0
+        self._unopened.remove(sender)
+        return len(self.ranges) * self._widths[sender]
 
     async def add(self, sender: str, chunk: Encoded) -> None:
         self._raise_if_over()
-        inbox = self._inboxes[sender]
-        require_range(chunk, self.ranges[len(self._means) + len(inbox)])
+        inbox, width = self._inboxes[sender], self._widths[sender]
+        require_range(chunk, self.ranges[len(self._means) + len(inbox) // width])
         inbox.append(chunk)
-        if len(inbox) == 1 and all(self._inboxes.values()):
-            self._means.append((self._reduce(), time.monotonic()))
-            self._advanced.notify()
-        while len(inbox) >= _CHUNKS_AHEAD:
+        if len(inbox) == width and all(len(self._inboxes[peer]) >= owed for peer, owed in self._widths.items()):
+            self._advance()
+        while len(inbox) >= _RANGES_AHEAD * width:
             await self._advanced.wait()
             self._raise_if_over()
 
-    async def mean(self, index: int) -> tuple[Encoded, float]:
+    def fail(self, sender: str, error: Exception) -> None:
+        """A `ProtocolError` is the sender's fault, and it is told. Any other is this peer's own."""
+        if isinstance(error, ProtocolError):
+            self._refusals[sender] = error
+            self._advanced.notify()
+        self._on_failure(sender, error)
+
+    async def mean(self, receiver: str, index: int) -> tuple[Encoded, float]:
         while index >= len(self._means):
+            if receiver in self._refusals:
+                raise self._refusals.pop(receiver)
             self._raise_if_over()
             await self._advanced.wait()
         return self._means[index]
 
     def close(self) -> None:
-        self._over = True
-        self._means = []
+        self._staged, self._means = None, []
         self._inboxes.clear()
         self._advanced.notify()
 
-    def _reduce(self) -> Encoded:
-        (weight, first), *rest = [(self._weights[peer], inbox.popleft()) for peer, inbox in self._inboxes.items()]
-        total = decode(first).mul_(weight)
-        scratch = torch.empty_like(total)
-        for weight, chunk in rest:
-            total.add_(decode(chunk, out=scratch), alpha=weight)
-        return encode(total, DTYPE_FLOAT32 if first.offset >= self._exact_from else self._dtype, first.offset)
+    def _advance(self) -> None:
+        assert self._staged is not None
+        chunks = [self._inboxes[part.peer].popleft() for part in self._parts]
+        offset = chunks[0].offset
+        is_exact = offset >= self._exact_from
+        mean = encode(self._reduce(chunks, is_exact), DTYPE_FLOAT32 if is_exact else self._plan.result_dtype, offset)
+        self._means.append((self._staged.put(mean), time.monotonic()))
+        self._advanced.notify()
+        if len(self._means) == len(self.ranges) and self._plan.reduction == pb.REDUCTION_CLIPPED:
+            self._on_norms(self._norms)
+
+    def _reduce(self, chunks: list[Encoded], is_exact: bool) -> torch.Tensor:
+        factors = [part.factor for part in self._parts]
+        if self._plan.reduction == pb.REDUCTION_MEAN:
+            return weighted_sum(factors, chunks)
+        if self._plan.reduction == pb.REDUCTION_MEDIAN or is_exact:  # statistics, which shrinking would falsify
+            return median(chunks)
+        norms: list[float] = []
+        total = weighted_sum(factors, chunks, norms)
+        self._norms = list(map(math.hypot, self._norms, norms))
+        return total
 
     def _raise_if_over(self) -> None:
-        if self._over:
+        if self._staged is None:
             raise AttemptOver
-
-
-def exact_from(plan: pb.Plan) -> int:
-    return (plan.shares[-1].stop if plan.shares else 0) - plan.exact_values
-
-
-def share_ranges(plan: pb.Plan, share: pb.Share) -> list[tuple[int, int]]:
-    return list(chunk_ranges(share.start, share.stop, plan.chunk_values, exact_from(plan)))
-
-
-def peer_weights(plan: pb.Plan) -> dict[str, float]:
-    """Each contributing peer's part of the total weight, in the plan's order. Normalised, so no sum overflows."""
-    total = sum(contribution.weight for contribution in plan.contributions)
-    weights: dict[str, float] = {}
-    for contribution in plan.contributions:
-        weights[contribution.peer] = weights.get(contribution.peer, 0.0) + contribution.weight / total
-    return weights
 
 
 def require_range(chunk: Encoded, expected: tuple[int, int]) -> None:

@@ -57,6 +57,7 @@ _TRAINER: list[_Measure[TrainerReport]] = [
     _Measure("trainer_samples_per_second", "Its recent weight a second.", lambda t: t.samples_per_second),
     _Measure("trainer_rounds_total", "Rounds that it has received.", lambda t: t.rounds),
     _Measure("trainer_awaited_seconds_total", "Time that others waited for it.", lambda t: t.awaited_seconds),
+    _Measure("trainer_clipped_rounds_total", "Rounds that capped its norm or weight.", lambda t: t.clipped_rounds),
     _Measure("trainer_sent_bytes_total", "What has left its process.", lambda t: t.bytes_sent),
     _Measure("trainer_encoded_bytes_total", "Size of its contributions in its codec.", lambda t: t.encoded_bytes),
     _Measure("trainer_fp32_bytes_total", "Their size as dense float32.", lambda t: t.fp32_bytes),

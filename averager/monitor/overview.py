@@ -84,12 +84,14 @@ def _run_section(name: str, run: RunReport) -> Section:
     if run.last_round_seconds is not None:
         facts.append(f"the last in {duration(run.last_round_seconds)}")
     rows = [_trainer_row(trainer, run) for trainer in run.trainers]
-    return Section(f"Run {printable(name)}", ", ".join(facts), _TRAINER_COLUMNS, rows, _waits(run))
+    return Section(f"Run {printable(name)}", ", ".join(facts), _TRAINER_COLUMNS, rows, _waits(run) + _clippings(run))
 
 
 def _trainer_row(trainer: TrainerReport, run: RunReport) -> list[Cell]:
     return [
-        Cell(printable(trainer.name), tag="paused" if trainer.paused else ""),
+        Cell(
+            printable(trainer.name), tag=_tags(invited=trainer.invite, paused=trainer.paused, clipped=trainer.clipped)
+        ),
         Cell(", ".join(trainer.dtypes) or _UNKNOWN),
         Cell(printable(trainer.compression or _UNKNOWN)),
         Cell(_UNKNOWN if trainer.step is None else f"{trainer.step:,}"),
@@ -99,6 +101,10 @@ def _trainer_row(trainer: TrainerReport, run: RunReport) -> list[Cell]:
         _fraction(trainer.communication_seconds, trainer.communication_seconds + trainer.compute_seconds),
         _awaited(trainer.awaited_seconds, sum(other.awaited_seconds for other in run.trainers)),
     ]
+
+
+def _tags(**applies: object) -> str:
+    return ", ".join(tag for tag, value in applies.items() if value)
 
 
 def _fraction(part: float, whole: float) -> Cell:
@@ -122,6 +128,10 @@ def _waits(run: RunReport) -> list[str]:
     ]
 
 
+def _clippings(run: RunReport) -> list[str]:
+    return [f"{t.name!r} was clipped in {counted(t.clipped_rounds, 'round')}" for t in run.trainers if t.clipped_rounds]
+
+
 def _peer_section(report: Report) -> Section:
     reachable = sum(not peer.outbound_only for peer in report.peers)
     notes = [
@@ -136,7 +146,7 @@ def _peer_section(report: Report) -> Section:
 def _peer_row(peer: PeerReport, report: Report) -> list[Cell]:
     hosted = ", ".join(trainer.name for trainer in report.trainers if trainer.peer == peer.id)
     return [
-        Cell(printable(peer.name), tag="leader" if peer.id == report.leader else ""),
+        Cell(printable(peer.name), tag=_tags(invited=peer.invite, leader=peer.id == report.leader)),
         Cell(printable(peer.address or "none"), tag="outbound-only" if peer.outbound_only else ""),
         Cell(printable(hosted or _UNKNOWN)),
         _link(peer),

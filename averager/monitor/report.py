@@ -7,6 +7,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from averager.identity import invite_of
 from averager.swarm.view import can_lead
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import swarm_pb2, tensor_pb2
@@ -20,6 +21,7 @@ _DTYPE_NAMES = {number: name.removeprefix("DTYPE_").lower() for name, number in 
 class PeerReport:
     id: str
     name: str
+    invite: str | None
     address: str | None
     standalone: bool
     outbound_only: bool
@@ -33,6 +35,7 @@ class PeerReport:
 @dataclass(frozen=True)
 class TrainerReport:
     name: str
+    invite: str | None
     peer: str
     paused: bool
     waiting: dict[str, str]
@@ -42,6 +45,8 @@ class TrainerReport:
     rounds: int
     samples_per_second: float
     awaited_seconds: float
+    clipped: bool
+    clipped_rounds: int
     bytes_sent: int
     encoded_bytes: int
     fp32_bytes: int
@@ -110,6 +115,7 @@ def _peer(info: swarm_pb2.PeerInfo, link: pb.PeerStatus) -> PeerReport:
     return PeerReport(
         id=info.id,
         name=info.name,
+        invite=invite_of(info.id) or None,
         address=info.address or None,
         standalone=info.standalone,
         outbound_only=not can_lead(info),
@@ -136,6 +142,7 @@ def _trainer(line: pb.TrainerStatus) -> TrainerReport:
     activity = line.trainer.activity
     return TrainerReport(
         name=line.trainer.name,
+        invite=invite_of(line.trainer.id) or None,
         peer=line.peer,
         paused=line.trainer.paused,
         waiting={waiting.key: waiting.reason for waiting in line.waiting},
@@ -145,6 +152,8 @@ def _trainer(line: pb.TrainerStatus) -> TrainerReport:
         rounds=activity.rounds,
         samples_per_second=_amount(activity.samples_per_second),
         awaited_seconds=_amount(line.awaited_seconds),
+        clipped=line.clipped,
+        clipped_rounds=line.clipped_rounds,
         bytes_sent=activity.bytes_sent,
         encoded_bytes=activity.encoded_bytes,
         fp32_bytes=activity.fp32_bytes,

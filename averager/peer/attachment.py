@@ -1,8 +1,9 @@
 """The one interface between a trainer and its peer, and its in-process implementation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from averager import errors, limits
 from averager.compression.vectors import Source
 from averager.peer.driver import Driver
 from averager.peer.pipes import Pipe
@@ -16,6 +17,20 @@ from averager.v1.tensor_pb2 import TensorSpec
 from averager.v1.training_pb2 import Tally, Training, Wish
 
 LINGER_SECONDS = 5.0
+
+_ERRORS: dict[int, type[errors.AveragerError]] = {
+    pb.FAULT_MISMATCH: errors.MismatchError,
+    pb.FAULT_NO_WEIGHT: errors.NoWeight,
+    pb.FAULT_START_AGAIN: errors.StartAgain,
+    pb.FAULT_RUN_ENDED: errors.RunEnded,
+    pb.FAULT_AUTH: errors.AuthError,
+    pb.FAULT_TENSOR: errors.TensorError,
+    pb.FAULT_BEHIND: errors.Behind,
+}
+
+
+def error_for(refusal: pb.Refusal) -> errors.AveragerError:
+    return _ERRORS.get(refusal.fault, errors.PeerError)(refusal.reason)
 
 
 class Attachment(Protocol):
@@ -94,7 +109,10 @@ class LocalAttachment:
         return await self._rounds.contribute(offer, manifest, source)
 
     async def withdraw(self, key: str, serial: int) -> trainer_pb2.Withdrawal:
+        self._withdrawn.pop(key, None)
         self._withdrawn[key] = serial
+        if len(self._withdrawn) > limits.OFFERS_A_PEER:
+            del self._withdrawn[next(iter(self._withdrawn))]
         withdrawal = trainer_pb2.Withdrawal(
             reason=await self.reason(key),
             maybe_counted=self._member.maybe_counted(self.trainer.id, key, serial),
@@ -104,7 +122,7 @@ class LocalAttachment:
         return withdrawal
 
     async def settle(self, key: str, serial: int) -> bool:
-        await self._driver.until(lambda: not (self.is_attached and self._member.is_unsettled(self.trainer.id, key)))
+        await self._until(lambda: not self._member.is_unsettled(self.trainer.id, key))
         return self._driver.node.view.ledger.has_counted(self.trainer.id, key, serial)
 
     async def skip(self, key: str, serial: int) -> None:
@@ -136,7 +154,7 @@ class LocalAttachment:
             with self._driver.acting():
                 self._member.publish(self.trainer.id, training)
         if confirm:
-            await self._driver.until(lambda: not self.is_attached or tally().serial >= training.serial)
+            await self._until(lambda: tally().serial >= training.serial)
         return tally()
 
     async def take(self, wish: Wish) -> Pipe:
@@ -167,3 +185,10 @@ class LocalAttachment:
                 self._member.detach(self.trainer.id)
         if self.trainer.id not in self._member.trainers:
             self._relay.forget(self.trainer.id)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Waits for the leader's word, for as long as any can come."""
+        node = self._driver.node
+        await self._driver.until(lambda: not self.is_attached or node.banishment is not None or condition())
+        if node.banishment:
+            raise error_for(node.banishment)

@@ -8,30 +8,39 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from averager.errors import OverLimit, ProtocolError
 from averager.rpc.dialer import Dialer
-from averager.rpc.streams import Call, Stream, StreamClosed
+from averager.rpc.streams import REFUSALS, Call, M, Stream, StreamClosed
 from averager.swarm import effects
 from averager.swarm.effects import Effect, Link
 from averager.swarm.node import Node
 from averager.tasks import Signal, Tasks
-from averager.v1 import peer_pb2_grpc
 from averager.v1 import swarm_pb2 as pb
 
 logger = logging.getLogger("averager")
 
 _FLUSH_SECONDS = 1.0  # for a stream's last messages, after hanging up
+_MOST_QUEUED = 16_384
 
 
 class _Outbox:
     def __init__(self) -> None:
         self.queue: asyncio.Queue[pb.Notice | pb.Order | None] = asyncio.Queue()
         self.closed = asyncio.Event()
+        self.complaint: ProtocolError | None = None
+
+    def put(self, message: pb.Notice | pb.Order) -> None:
+        if self.queue.qsize() < _MOST_QUEUED:
+            self.queue.put_nowait(message)
+        else:
+            self.complaint = OverLimit(f"{_MOST_QUEUED:,} messages have not been read")
+            self.closed.set()
 
     def close(self) -> None:
         self.queue.put_nowait(None)
         self.closed.set()
 
-    async def drain_into(self, stream: Stream[Any, Any]) -> None:
+    async def drain_into(self, stream: Stream) -> None:
         with suppress(StreamClosed):
             while (message := await self.queue.get()) is not None:
                 await stream.send(message)
@@ -52,18 +61,17 @@ class Driver:
         self._links = Tasks()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
+        self._is_step_due = False
 
     @contextmanager
     def acting(self) -> Iterator[Node]:
-        """Every input to the node goes inside this. Handlers of effects must not use it."""
+        """Inputs to the node go inside this. Handlers of effects must not use it."""
+        self._step_if_due()  # else this input could overtake what earlier ones have set off
         self.node.advance(time.monotonic())
         try:
             yield self.node
         finally:
-            for effect in self.node.step():
-                self._perform(effect)
-            self._set_timer()
-            self.stepped.notify()
+            self._step()
 
     async def until(self, condition: Callable[[], bool], timeout_seconds: float | None = None) -> None:
         """Waits until a condition on the node holds, or the time is up."""
@@ -72,12 +80,12 @@ class Driver:
                 while not condition():
                     await self.stepped.wait()
 
-    async def serve_follower(self, stream: Stream[pb.Order, pb.Notice], hello: pb.Notice) -> None:
-        link = next(self._accepted_links)
-        outbox = self._outboxes[link] = _Outbox()
+    async def serve_follower(self, stream: Stream, hello: pb.Notice) -> None:
+        link, outbox = next(self._accepted_links), _Outbox()
         with self.acting() as node:
             node.on_notice(link, hello)
-        await self._run_link(link, outbox, stream, Node.on_notice)
+            self._outboxes[link] = outbox
+        await self._run_link(link, outbox, stream, pb.Notice, Node.on_notice)
 
     async def stop(self) -> None:
         with self.acting() as node:
@@ -92,6 +100,23 @@ class Driver:
         with self.acting():
             pass
 
+    def _step(self) -> None:
+        self._is_step_due = False
+        for effect in self.node.step():
+            self._perform(effect)
+        self._set_timer()
+        self.stepped.notify()
+
+    def _step_soon(self) -> None:
+        """A leader's step takes time for each peer, so messages that arrive together share one."""
+        if not self._is_step_due:
+            self._is_step_due = True
+            asyncio.get_running_loop().call_soon(self._step_if_due)
+
+    def _step_if_due(self) -> None:
+        if self._is_step_due:
+            self._step()
+
     def _set_timer(self) -> None:
         if self._timer and (self.node.role is None or self.node.deadline < self._timer_due):
             self._timer.cancel()
@@ -105,13 +130,13 @@ class Driver:
         match effect:
             case effects.Send(link, message):
                 if outbox := self._outboxes.get(link):
-                    outbox.queue.put_nowait(message)
+                    outbox.put(message)
             case effects.HangUp(link):
                 if outbox := self._outboxes.pop(link, None):
                     outbox.close()
-            case effects.Dial(link, address):
+            case effects.Dial(link):
                 outbox = self._outboxes[link] = _Outbox()
-                self._links.spawn(self._follow(link, outbox, address))
+                self._links.spawn(self._follow(effect, outbox))
             case effects.Greet():
                 self._greetings.spawn(self._greet(effect))
             case effects.Note(text, warning):
@@ -124,36 +149,41 @@ class Driver:
         with self.acting() as node:
             node.on_answer(greet.address, answer, greet.greeting.callee)
 
-    async def _follow(self, link: Link, outbox: _Outbox, address: str) -> None:
-        async with self._dialer.channel(address) as channel:
-            call: Call[pb.Notice, pb.Order] = Call(peer_pb2_grpc.PeerServiceStub(channel).Follow())
-            await self._run_link(link, outbox, call, Node.on_order)
+    async def _follow(self, dial: effects.Dial, outbox: _Outbox) -> None:
+        async with self._dialer.channel(dial.address, dial.peer) as channel:
+            try:
+                await self._run_link(dial.link, outbox, Call(channel, "PeerService/Follow"), pb.Order, Node.on_order)
+            except ProtocolError as error:
+                logger.warning("Hanging up on the leader at %s: %s.", dial.address, error)
 
     async def _run_link(
-        self,
-        link: Link,
-        outbox: _Outbox,
-        stream: Stream[Any, Any],
-        deliver: Callable[[Node, Link, Any], None],
+        self, link: Link, outbox: _Outbox, stream: Stream, kind: type[M], deliver: Callable[[Node, Link, M], None]
     ) -> None:
+        """Raises what was wrong with the other end's last message, if anything."""
         writer = self._tasks.spawn(outbox.drain_into(stream))
-        reader = self._tasks.spawn(self._read(link, outbox, stream, deliver))
+        reader = self._tasks.spawn(self._read(link, outbox, stream, kind, deliver))
         await outbox.closed.wait()
+        if outbox.complaint:
+            raise outbox.complaint
         # A server's last messages go out with its status. A client knows that they did when that status comes.
         await asyncio.wait([reader if isinstance(stream, Call) else writer], timeout=_FLUSH_SECONDS)
 
     async def _read(
-        self,
-        link: Link,
-        outbox: _Outbox,
-        stream: Stream[Any, Any],
-        deliver: Callable[[Node, Link, Any], None],
+        self, link: Link, outbox: _Outbox, stream: Stream, kind: type[M], deliver: Callable[[Node, Link, M], None]
     ) -> None:
         try:
-            with suppress(StreamClosed):
-                while (message := await stream.receive()) is not None:
-                    with self.acting() as node:
-                        deliver(node, link, message)
+            while (message := await stream.receive(kind)) is not None:
+                self.node.advance(time.monotonic())
+                deliver(self.node, link, message)
+                if kind is pb.Notice:
+                    self._step_soon()
+                else:
+                    self._step()
+        except StreamClosed as error:
+            if error.code in REFUSALS and isinstance(stream, Call):
+                logger.warning("The leader has hung up on this peer: %s.", error)
+        except ProtocolError as error:
+            outbox.complaint = error
         finally:
             self._outboxes.pop(link, None)
             outbox.close()

@@ -1,24 +1,28 @@
 """A peer from start to shutdown. It is the same class embedded in a trainer and under `averager serve`."""
 
 import asyncio
-import secrets
 import time
 from typing import Self
 
 from averager.address import Address
+from averager.compression.staging import Budget
+from averager.identity import name_prefix, new_id
 from averager.peer.attachment import LINGER_SECONDS, LocalAttachment
 from averager.peer.driver import Driver
 from averager.peer.peer_service import PeerService
 from averager.peer.relay import Relay
 from averager.peer.remote_lanes import Connections
+from averager.peer.revocations import RevocationFiles
 from averager.peer.rounds import Rounds
 from averager.peer.status import StatusDesk
 from averager.peer.trainer_service import TrainerService
+from averager.rpc.access import credentials_for, invite_in
+from averager.rpc.credentials import NEVER, Credentials
 from averager.rpc.dialer import Dialer
 from averager.rpc.interfaces import choose_advertise, choose_listen
 from averager.rpc.server import Server
-from averager.rpc.tls import issue_credentials
 from averager.settings import PeerSettings
+from averager.swarm import effects
 from averager.swarm.node import Node
 from averager.tasks import Tasks
 from averager.v1 import swarm_pb2 as pb
@@ -26,34 +30,38 @@ from averager.v1 import swarm_pb2 as pb
 _GRACE_SECONDS = 0.5
 
 
-def new_id() -> str:
-    return secrets.token_hex(8)
-
-
 class Peer:
-    def __init__(self, settings: PeerSettings, me: pb.PeerInfo, dialer: Dialer, server: Server | None) -> None:
-        node = Node(me, [str(address) for address in settings.join], settings.silence_seconds, time.monotonic())
+    def __init__(
+        self, settings: PeerSettings, me: pb.PeerInfo, credentials: Credentials | None, server: Server | None
+    ) -> None:
+        join = [str(address) for address in settings.join]
+        node = Node(
+            me, join, settings.silence_seconds, time.monotonic(), credentials.is_genuine if credentials else None
+        )
+        dialer, budget = Dialer(credentials), Budget(settings.memory_bytes)
         self.address = me.address
         self._server = server
         self._tasks = Tasks()
         self._driver = Driver(node, dialer, self._tasks)
-        self._rounds = Rounds(self._driver, Connections(node.view, dialer, self._tasks), self._tasks)
+        self._rounds = Rounds(self._driver, Connections(node.view, dialer, self._tasks), budget, self._tasks)
         self._relay = Relay(self._driver, dialer, self._tasks)
         self.desk = StatusDesk(node, dialer)
-        self._trainer_service = TrainerService(self._driver, self._relay, self.attach, self._tasks)
+        self._trainer_service = TrainerService(self._driver, self._relay, self.attach, budget, self._tasks)
+        self._files = RevocationFiles(settings.state_dir, credentials) if settings.state_dir and credentials else None
+        self._driver.handlers[effects.Revoke] = lambda effect: self._revoke(effect.revocation)
 
     @classmethod
     async def start(cls, settings: PeerSettings) -> Self:
         """Returns once the peer is up. It goes on dialling its join addresses in the background."""
+        invite = invite_in(settings.secret)
         me = pb.PeerInfo(
-            id=new_id(),
-            name=settings.name,
+            id=new_id(invite),
+            name=name_prefix(invite) + settings.name,
             standalone=settings.standalone,
             bandwidth_mbps=settings.bandwidth_mbps,
         )
         # Key derivation and name lookups block, and other peers may share this loop.
-        credentials = await asyncio.to_thread(issue_credentials, settings.secret, me.id) if settings.secret else None
-        dialer, server = Dialer(credentials), None
+        credentials, server = await asyncio.to_thread(credentials_for, settings.secret, me.id), None
         if settings.outbound_only:
             me.reachability = pb.REACHABILITY_OUTBOUND_ONLY
         else:
@@ -63,12 +71,18 @@ class Peer:
                 await asyncio.to_thread(choose_advertise, server.address, settings.advertise, settings.join)
             )
 
-        peer = cls(settings, me, dialer, server)
+        peer = cls(settings, me, credentials, server)
+        if peer._files:
+            peer._driver.node.view.learn(await asyncio.to_thread(peer._files.load))
         if server:
+            for revocation in peer._driver.node.view.revoked.values():
+                server.gate.revoke(revocation)  # before the first call
             await server.start(
                 PeerService(peer._driver, peer._rounds, peer._relay, peer.desk, peer._tasks), peer._trainer_service
             )
         peer._driver.tick()
+        if credentials and credentials.expires != NEVER:
+            peer._tasks.spawn(peer._leave_on_expiry(credentials))
         return peer
 
     @property
@@ -77,6 +91,13 @@ class Peer:
 
     def attach(self, trainer: pb.Trainer) -> LocalAttachment:
         return LocalAttachment(self._driver, self._rounds, self._relay, self.desk, trainer)
+
+    async def banishment(self) -> pb.Refusal:
+        """Waits until this peer is out of its swarm for good, which most never are."""
+        node = self._driver.node
+        while node.banishment is None:
+            await self._driver.stepped.wait()
+        return node.banishment
 
     async def close(self, *own: LocalAttachment, clean: bool = True) -> None:
         """Lingers, for a bounded time, until others have what they need. `own` trainers leave with it."""
@@ -92,3 +113,17 @@ class Peer:
         if self._server:
             await self._server.stop(_GRACE_SECONDS)
         await self._tasks.finish(_GRACE_SECONDS)
+
+    def _revoke(self, revocation: pb.Revocation) -> None:
+        if self._server:
+            self._server.gate.revoke(revocation)
+        if self._files:
+            self._files.save(revocation)
+
+    async def _leave_on_expiry(self, credentials: Credentials) -> None:
+        """It looks at each step, since no timer counts the time that a machine sleeps."""
+        node = self._driver.node
+        await self._driver.until(lambda: node.role is None or credentials.lapse() is not None)
+        if node.role is not None:
+            with self._driver.acting():
+                node.banish(pb.FAULT_AUTH, credentials.expiry_reason())

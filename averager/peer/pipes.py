@@ -6,15 +6,16 @@ A pipe just closes, whatever went wrong. The bytes themselves show whether they 
 import asyncio
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
-from averager.rpc.dialer import Dialer
+import grpc
+
+from averager.errors import ProtocolError
 from averager.rpc.streams import Call, Stream, StreamClosed
 from averager.tasks import Signal
-from averager.v1 import peer_pb2_grpc
 from averager.v1 import training_pb2 as pb
 
 PARCEL_BYTES = 64 * 1024  # small enough that on any usable link one arrives within the silence limit
+_LARGEST_PARCEL_BYTES = 4 * PARCEL_BYTES
 _PARCELS_HELD = 16
 _SILENCES_UNTIL_READER_IS_GONE = 12  # a reader may be busy applying what it has read
 
@@ -60,16 +61,17 @@ class Pipe:
             self.close()
 
 
-async def fill(pipe: Pipe, stream: Stream[Any, pb.Parcel]) -> None:
+async def fill(pipe: Pipe, stream: Stream) -> None:
     try:
-        with suppress(StreamClosed):
-            while (parcel := await stream.receive()) is not None and await pipe.put(parcel.data):
-                pass
+        with suppress(StreamClosed, ProtocolError):
+            while (parcel := await stream.receive(pb.Parcel)) is not None:
+                if len(data := parcel.data) > _LARGEST_PARCEL_BYTES or not await pipe.put(data):
+                    return
     finally:
         pipe.close()
 
 
-async def drain(pipe: Pipe, stream: Stream[pb.Parcel, Any]) -> None:
+async def drain(pipe: Pipe, stream: Stream) -> None:
     try:
         with suppress(StreamClosed):
             while parts := await pipe.get():
@@ -79,22 +81,30 @@ async def drain(pipe: Pipe, stream: Stream[pb.Parcel, Any]) -> None:
         pipe.close()
 
 
-async def pull(dialer: Dialer, address: str, wish: pb.Wish, pipe: Pipe) -> None:
-    async with asyncio.TaskGroup() as group, dialer.channel(address) as channel:
-        group.create_task(fill(pipe, Call(peer_pb2_grpc.PeerServiceStub(channel).Take(wish))))
+async def pull(channel: grpc.aio.Channel, wish: pb.Wish, pipe: Pipe) -> None:
+    """Closes the channel in the end, as `push` does."""
+
+    async def receive(call: Call) -> None:
+        with suppress(StreamClosed):
+            await call.send(wish)
+            await call.finish_sending()
+        await fill(pipe, call)
+
+    async with asyncio.TaskGroup() as group, channel:
+        group.create_task(receive(Call(channel, "PeerService/Take")))
         await pipe.until_closed()  # closing the channel then ends a read that a silent peer would never answer
 
 
-async def push(dialer: Dialer, address: str, ticket: str, pipe: Pipe) -> None:
-    async def send(call: Call[pb.Parcel, Any]) -> None:
+async def push(channel: grpc.aio.Channel, ticket: str, pipe: Pipe) -> None:
+    async def send(call: Call) -> None:
         with suppress(StreamClosed):
             await call.send(pb.Parcel(ticket=ticket))
             await drain(pipe, call)
             await call.finish_sending()
-            await call.receive()
+            await call.receive_bytes()
         pipe.close()
 
-    async with asyncio.TaskGroup() as group, dialer.channel(address) as channel:
-        sender = group.create_task(send(Call(peer_pb2_grpc.PeerServiceStub(channel).Give())))
+    async with asyncio.TaskGroup() as group, channel:
+        sender = group.create_task(send(Call(channel, "PeerService/Give")))
         await pipe.until_closed()
         await asyncio.wait([sender], timeout=_SILENCES_UNTIL_READER_IS_GONE * pipe.silence_seconds)

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import grpc
+
 from averager.peer.driver import Driver
 from averager.peer.pipes import Pipe, pull, push
 from averager.rpc.dialer import Dialer
@@ -37,9 +39,9 @@ class Relay:
         elif host.id == view.me.id:
             self._hand_over(wish, pipe)
         elif can_lead(host) and not wish.via_leader:
-            self._tasks.spawn(pull(self._dialer, view.address_of(host), wish, pipe))
+            self._tasks.spawn(pull(self._dialer.channel(view.address_of(host), host.id), wish, pipe))
         elif isinstance(role, Follower):
-            self._tasks.spawn(pull(self._dialer, role.address, wish, pipe))
+            self._tasks.spawn(pull(self._towards_leader(role), wish, pipe))
         elif isinstance(role, Leader) and (follower := role.roster.followers.get(host.id)):
             self.expect(wish.ticket, pipe)
             with self._driver.acting():
@@ -60,13 +62,16 @@ class Relay:
         pipe, role = self._expected.pop(ticket, None), self._node.role
         if pipe is None and isinstance(role, Follower) and not role.is_tunnelled:
             pipe = Pipe(self._node.view.silence_seconds)
-            self._tasks.spawn(push(self._dialer, role.address, ticket, pipe))
+            self._tasks.spawn(push(self._towards_leader(role), ticket, pipe))
         return pipe
 
     def forget(self, donor: str) -> None:
         queue = self._queues.pop(donor, None)
         while queue and not queue.empty():
             queue.get_nowait()[1].close()
+
+    def _towards_leader(self, role: Follower) -> grpc.aio.Channel:
+        return self._dialer.channel(role.address, role.next_hop)
 
     def _hand_over(self, wish: pb.Wish, pipe: Pipe) -> None:
         donor = wish.donor.trainer
@@ -82,4 +87,4 @@ class Relay:
         if isinstance(role := self._node.role, Follower):
             pipe = Pipe(self._node.view.silence_seconds)
             self._hand_over(effect.wish, pipe)
-            self._tasks.spawn(push(self._dialer, role.address, effect.wish.ticket, pipe))
+            self._tasks.spawn(push(self._towards_leader(role), effect.wish.ticket, pipe))

@@ -8,16 +8,16 @@ import grpc
 
 from averager.compression.codecs import Encoded
 from averager.errors import ProtocolError
-from averager.exchange.lanes import LaneBroken, SendingStopped
+from averager.exchange.lanes import LaneBroken, SendingStopped, UploadRefused
 from averager.exchange.meter import FlowMeter
 from averager.exchange.reduction import AttemptOver, Reduction
+from averager.peer.frames import Frame, pack
 from averager.rpc.dialer import Dialer
 from averager.rpc.streams import Call, Stream, StreamClosed
 from averager.swarm.contacts import Trouble
 from averager.swarm.view import View
 from averager.tasks import Tasks, wait_briefly
 from averager.v1 import peer_pb2 as pb
-from averager.v1 import peer_pb2_grpc
 from averager.v1.tensor_pb2 import Chunk
 
 _VERDICT_SECONDS = 1.0  # for a reducer's word to reach the leader, and the leader's to get here
@@ -30,18 +30,17 @@ class Connections:
         self._view = view
         self._dialer = dialer
         self._tasks = tasks
-        self._open: dict[str, tuple[grpc.aio.Channel, peer_pb2_grpc.PeerServiceStub]] = {}
+        self._open: dict[str, grpc.aio.Channel] = {}
 
     def open_lane(self, attempt: str, reducer: str) -> "RemoteLane":
         if reducer not in self._open:
-            channel = self._dialer.channel(self._address(reducer))
-            self._open[reducer] = channel, peer_pb2_grpc.PeerServiceStub(channel)
+            self._open[reducer] = self._dialer.channel(self._address(reducer), reducer)
         header = pb.UploadHeader(attempt=attempt, sender=self._view.me.id)
-        return RemoteLane(self, reducer, Call(self._open[reducer][1].Reduce()), header)
+        return RemoteLane(self, reducer, Call(self._open[reducer], "PeerService/Reduce"), header)
 
     def drop(self, reducer: str) -> None:
         if connection := self._open.pop(reducer, None):
-            self._tasks.spawn(connection[0].close())
+            self._tasks.spawn(connection.close())
 
     def drop_all(self) -> None:
         for reducer in list(self._open):
@@ -58,9 +57,7 @@ class Connections:
 
 
 class RemoteLane:
-    def __init__(
-        self, connections: Connections, reducer: str, call: Call[pb.Upload, Chunk], header: pb.UploadHeader
-    ) -> None:
+    def __init__(self, connections: Connections, reducer: str, call: Call, header: pb.UploadHeader) -> None:
         self._connections = connections
         self._reducer = reducer
         self._call = call
@@ -68,10 +65,8 @@ class RemoteLane:
         self._closed = asyncio.Event()
 
     async def send(self, chunk: Encoded) -> None:
-        upload = pb.Upload()
-        chunk.fill(upload.chunk)
         await self._send_header()
-        await self._send(upload)
+        await self._send(pack(pb.Upload(), chunk))
 
     async def finish_sending(self) -> None:
         await self._send_header()
@@ -80,17 +75,20 @@ class RemoteLane:
 
     async def receive(self) -> tuple[Encoded, float]:
         try:
-            chunk = await self._call.receive()
+            data = await self._call.receive_bytes()
         except StreamClosed as error:
             if error.code == grpc.StatusCode.ABORTED:
                 raise AttemptOver from None
+            if error.code == grpc.StatusCode.INVALID_ARGUMENT:
+                raise UploadRefused(str(error)) from None
             if error.code == grpc.StatusCode.INTERNAL:
                 # This replaces any status that crosses a write, ABORTED included. If it was that, a verdict is near.
                 await wait_briefly(self._closed, _VERDICT_SECONDS)
             raise LaneBroken(str(error)) from None
-        if chunk is None:
+        if data is None:
             raise LaneBroken("the stream ended early")
-        return Encoded.from_message(chunk), chunk.ready_seconds
+        frame = Frame(Chunk, data)
+        return frame.chunk(), frame.message.ready_seconds
 
     async def probe(self) -> None:
         await self._connections.probe(self._reducer)
@@ -104,36 +102,40 @@ class RemoteLane:
             header, self._header = self._header, None
             await self._send(pb.Upload(header=header))
 
-    async def _send(self, upload: pb.Upload) -> None:
+    async def _send(self, upload: pb.Upload | bytes) -> None:
         try:
             await self._call.send(upload)
         except StreamClosed:
             raise SendingStopped from None
 
 
-async def serve_lane(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sender: str, tasks: Tasks) -> None:
+async def serve_lane(stream: Stream, reduction: Reduction, sender: str, tasks: Tasks) -> None:
     """The reducer's end. A lost sender is not its concern: the sender or the leader notices that."""
-    opened_at = time.monotonic()
-    owed = reduction.admit(sender)
-    tasks.spawn(_read_uploads(stream, reduction, sender, owed))
-    for index in range(len(reduction.ranges)):
-        mean, ready_at = await reduction.mean(index)
-        reduction.bytes_sent += mean.size_bytes  # first, since the commit can come before the send returns
-        await stream.send(mean.fill(Chunk(ready_seconds=max(ready_at - opened_at, 0.0))))
+    opened_at, ended = time.monotonic(), asyncio.Event()
+    if owed := reduction.admit(sender):
+        tasks.spawn(_read_uploads(stream, reduction, sender, owed, ended))
+    try:
+        for index in range(len(reduction.ranges)):
+            mean, ready_at = await reduction.mean(sender, index)
+            reduction.bytes_sent += mean.size_bytes  # first, since the commit can come before the send returns
+            await stream.send(pack(Chunk(ready_seconds=max(ready_at - opened_at, 0.0)), mean))
+    finally:
+        ended.set()
 
 
-async def _read_uploads(stream: Stream[Chunk, pb.Upload], reduction: Reduction, sender: str, owed: int) -> None:
-    if not owed:
-        return
+async def _read_uploads(stream: Stream, reduction: Reduction, sender: str, owed: int, ended: asyncio.Event) -> None:
     meter = reduction.meters[sender] = FlowMeter(sender, owed, is_upload=True)
     try:
-        for _ in range(owed):
+        for index in range(owed):
             meter.start_waiting()
-            if (upload := await stream.receive()) is None:
-                return
+            if (data := await stream.receive_bytes()) is None:
+                await wait_briefly(ended, _VERDICT_SECONDS)  # a dropped call looks just like this, until it ends
+                if ended.is_set():
+                    return
+                raise ProtocolError(f"the upload ended after {index} of {owed} chunks")
             meter.arrived()
-            await reduction.add(sender, Encoded.from_message(upload.chunk))
+            await reduction.add(sender, Frame(pb.Upload, data).chunk())
     except (StreamClosed, AttemptOver):
         pass
     except (ProtocolError, RuntimeError, MemoryError) as error:
-        reduction.on_failure(sender, error)
+        reduction.fail(sender, error)

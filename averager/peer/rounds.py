@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from averager.compression.codecs import Encoded
+from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source
+from averager.errors import OverLimit
 from averager.exchange.exchange import Exchange
 from averager.exchange.reduction import AttemptOver, Reduction
 from averager.peer.driver import Driver
@@ -38,7 +40,8 @@ class _Call:
 
 
 class Rounds:
-    def __init__(self, driver: Driver, connections: Connections, tasks: Tasks) -> None:
+    def __init__(self, driver: Driver, connections: Connections, budget: Budget, tasks: Tasks) -> None:
+        self._budget = budget
         self._driver = driver
         self._view = driver.node.view
         self._connections = connections
@@ -103,14 +106,20 @@ class Rounds:
     def measured(self, exchange: Exchange) -> None:
         self._driver.node.member.measured(exchange.plan.attempt, exchange.flows())
 
-    def failed(self, exchange: Exchange, reason: str, reducer: str) -> None:
+    def reduced(self, exchange: Exchange, norms: list[float]) -> None:
+        with self._driver.acting() as node:
+            node.member.reduced(exchange.plan.attempt, norms)
+
+    def failed(
+        self, exchange: Exchange, reason: str, *, reducer: str = "", bad_sender: str = "", bad_reducer: str = ""
+    ) -> None:
         if exchange.plan.attempt not in self._exchanges:
             return
-        if reducer not in ("", self._view.me.id):
+        if reducer not in ("", self._view.me.id) and not bad_sender:
             reason = f"the link to {self._view.name_of(reducer)} failed: {reason}"
             self._connections.drop(reducer)
         with self._driver.acting() as node:
-            node.member.failed(exchange.plan.attempt, reason, reducer)
+            node.member.failed(exchange.plan.attempt, reason, reducer, bad_sender, bad_reducer)
 
     def unreadable(self, exchange: Exchange, reason: str) -> None:
         plan = exchange.plan
@@ -125,9 +134,23 @@ class Rounds:
 
     def _start_exchange(self, plan: pb.Plan) -> None:
         sources = {trainer: call.source for trainer, call in self._planned_calls(plan)}
-        exchange = self._exchanges[plan.attempt] = Exchange(plan, self._view.me.id, sources, self)
+        # An embedded trainer's own mean is as much its own business as its tensors are.
+        is_own = any(not isinstance(source, EncodedVector) for source in sources.values())
+        try:
+            exchange = Exchange(plan, self._view.me.id, sources, Budget() if is_own else self._budget, self)
+        except (OverLimit, MemoryError) as error:
+            self._ended.append(plan.attempt)
+            asyncio.get_running_loop().call_soon(self._decline, plan, f"there is no room for the mean: {error}")
+            return
+        self._exchanges[plan.attempt] = exchange
         open_lane = functools.partial(self._connections.open_lane, plan.attempt)
         exchange.start(self._tasks, open_lane, self._view.heartbeat_seconds)
+
+    def _decline(self, plan: pb.Plan, reason: str) -> None:
+        with self._driver.acting() as node:
+            node.member.failed(plan.attempt, reason, self._view.me.id)
+            for trainer, _ in list(self._planned_calls(plan)):
+                node.member.refuse(trainer, plan.key, pb.FAULT_PEER, f"At this trainer's peer {reason}.")
 
     def _end_exchange(self, plan: pb.Plan, commit: bool) -> None:
         self._ended.append(plan.attempt)

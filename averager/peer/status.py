@@ -8,7 +8,6 @@ from averager.swarm.follower import Follower
 from averager.swarm.node import Node
 from averager.swarm.status import status_of
 from averager.v1 import peer_pb2 as pb
-from averager.v1 import peer_pb2_grpc
 
 
 class StatusDesk:
@@ -22,9 +21,8 @@ class StatusDesk:
         if isinstance(node.role, Follower) and view.leadership and not forwarded:
             request = pb.StatusRequest(forwarded=not node.role.is_tunnelled)
             with suppress(StreamClosed):
-                async with self._dialer.channel(node.role.address) as channel:
-                    method = peer_pb2_grpc.PeerServiceStub(channel).GetStatus
-                    status = await unary(method, request, view.silence_seconds / 2)
+                async with self._dialer.channel(node.role.address, node.role.next_hop) as channel:
+                    status = await unary(channel, "PeerService/GetStatus", request, pb.Status, view.silence_seconds / 2)
         status = status or status_of(node)
         status.asked = view.me.id
         status.troubles[:] = node.troubles()

@@ -6,22 +6,25 @@ from contextlib import suppress
 
 import grpc
 
-from averager.compression.codecs import Encoded
-from averager.compression.vectors import ChunkVector
-from averager.errors import ProtocolError
+from averager import limits
+from averager.compression.staging import Budget, EncodedVector
+from averager.compression.vectors import norm_before
+from averager.errors import AuthError, NonFiniteChunk, OverLimit, ProtocolError
+from averager.identity import invite_of, may_speak_for
 from averager.peer.attachment import LocalAttachment
 from averager.peer.driver import Driver
-from averager.peer.peer_service import require_identity
+from averager.peer.frames import pack
 from averager.peer.relay import Relay
 from averager.peer.rounds import Mean
-from averager.rpc.server import Context, caller_identity
+from averager.peer.uploads import receive_manifest, receive_values
+from averager.rpc.gate import Caller
 from averager.rpc.streams import Stream, StreamClosed
+from averager.swarm.checks import check_activity, check_key, check_ledger, check_newcomer, check_offer, check_training
 from averager.swarm.view import HEARTBEATS_PER_SILENCE
 from averager.tasks import Silence, Tasks
 from averager.v1 import swarm_pb2
 from averager.v1 import trainer_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
-from averager.v1.training_pb2 import Tally, Wish
 
 SLOWEST_REDIAL_SECONDS = 1.0  # of a trainer that has lost its server
 _MEAN_KEPT_SECONDS = 30.0
@@ -52,8 +55,14 @@ class _LastMeans:
 
 class TrainerService:
     def __init__(
-        self, driver: Driver, relay: Relay, attach: Callable[[swarm_pb2.Trainer], LocalAttachment], tasks: Tasks
+        self,
+        driver: Driver,
+        relay: Relay,
+        attach: Callable[[swarm_pb2.Trainer], LocalAttachment],
+        budget: Budget,
+        tasks: Tasks,
     ) -> None:
+        self._budget = budget
         self._driver = driver
         self._relay = relay
         self._attach = attach
@@ -76,71 +85,89 @@ class TrainerService:
         if self._regrouping is not None:
             self._regrouping.cancel()
 
-    async def Attach(self, _: object, context: Context) -> None:
-        identity = caller_identity(context)
-        stream: Stream[pb.Attached, pb.Presence] = Stream(context)
-        with suppress(StreamClosed):
-            if (first := await stream.receive()) is not None and not self._closed:
-                await require_identity(context, identity, first.trainer.id)
-                await self._host(stream, first)
+    async def Attach(self, stream: Stream, caller: Caller) -> None:
+        first, me = await stream.expect(pb.Presence), self._driver.node.view.me
+        caller.require_to_be(first.trainer.id)
+        check_newcomer(first.trainer)
+        check_ledger(first.ledger)
+        if not may_speak_for(me.id, first.trainer.id):
+            raise AuthError(f"it runs on the invite for {invite_of(me.id)!r}, and hosts only trainers that do too")
+        if len({first.trainer.id, *self._driver.node.member.trainers}) > limits.TRAINERS_A_PEER:
+            raise OverLimit(f"it hosts {limits.TRAINERS_A_PEER} trainers already, which is the limit")
+        if not self._closed:
+            await self._host(stream, first)
 
-    async def Contribute(self, _: object, context: Context) -> None:
-        identity = caller_identity(context)
-        stream: Stream[pb.Answer, pb.Submission] = Stream(context)
+    async def Contribute(self, stream: Stream, caller: Caller) -> None:
+        offer = (await stream.expect(pb.Submission)).offer
+        attachment = self._find(caller, offer.trainer)
+        offer.state = swarm_pb2.OFFER_STATE_READY
+        check_offer(offer)
         try:
-            if (first := await stream.receive()) is None:
-                return
-            attachment = await self._find(context, identity, first.offer.trainer)
-            outcome = await self._take_part(stream, attachment, first.offer)
-            if isinstance(outcome, Mean):
-                await self._send_mean(stream, outcome)
-            elif outcome is not None:
-                await stream.send(pb.Answer(refusal=outcome))
-        except StreamClosed:
-            pass
-        except ProtocolError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            outcome = await self._take_part(stream, attachment, offer)
+        except NonFiniteChunk:
+            await attachment.skip(offer.key, offer.serial)  # the others need not wait
+            raise
+        if isinstance(outcome, Mean):
+            await self._send_mean(stream, outcome)
+        elif outcome is not None:
+            await stream.send(pb.Answer(refusal=outcome))
 
-    async def Withdraw(self, request: pb.ContributionId, context: Context) -> pb.Withdrawal:
-        attachment = await self._find(context, caller_identity(context), request.trainer)
-        return await attachment.withdraw(request.key, request.serial)
+    async def Withdraw(self, stream: Stream, caller: Caller) -> None:
+        attachment, key, serial = await self._contribution(stream, caller)
+        await stream.send(await attachment.withdraw(key, serial))
 
-    async def Settle(self, request: pb.ContributionId, context: Context) -> pb.Settlement:
-        attachment = await self._find(context, caller_identity(context), request.trainer)
-        return pb.Settlement(counted=await attachment.settle(request.key, request.serial))
+    async def Settle(self, stream: Stream, caller: Caller) -> None:
+        attachment, key, serial = await self._contribution(stream, caller)
+        await stream.send(pb.Settlement(counted=await attachment.settle(key, serial)))
 
-    async def Skip(self, request: pb.ContributionId, context: Context) -> swarm_pb2.Heartbeat:
-        attachment = await self._find(context, caller_identity(context), request.trainer)
-        await attachment.skip(request.key, request.serial)
-        return swarm_pb2.Heartbeat()
+    async def Skip(self, stream: Stream, caller: Caller) -> None:
+        attachment, key, serial = await self._contribution(stream, caller)
+        await attachment.skip(key, serial)
+        await stream.send(swarm_pb2.Heartbeat())
 
-    async def Publish(self, request: pb.Publication, context: Context) -> Tally:
-        attachment = await self._find(context, caller_identity(context), request.trainer)
-        return await attachment.publish(request.training, confirm=request.confirm)
+    async def Publish(self, stream: Stream, caller: Caller) -> None:
+        request = await stream.expect(pb.Publication)
+        attachment = self._find(caller, request.trainer)
+        check_training(request.training)
+        await stream.send(await attachment.publish(request.training, confirm=request.confirm))
 
-    async def NextWish(self, request: pb.ContributionId, context: Context) -> Wish:
-        attachment = await self._find(context, caller_identity(context), request.trainer)
+    async def NextWish(self, stream: Stream, caller: Caller) -> None:
+        attachment, _, _ = await self._contribution(stream, caller)
         wish, pipe = await attachment.next_wish()
         self._relay.expect(wish.ticket, pipe)
-        return wish
+        await stream.send(wish)
 
     async def _take_part(
-        self, stream: Stream[pb.Answer, pb.Submission], attachment: LocalAttachment, offer: swarm_pb2.Offer
+        self, stream: Stream, attachment: LocalAttachment, offer: swarm_pb2.Offer
     ) -> Mean | swarm_pb2.Refusal | None:
         slot, serial, is_last = (offer.trainer, offer.key), offer.serial, offer.phase != swarm_pb2.PHASE_P
         again = self._last_means.take(slot, serial)
-        manifest, chunks = await _receive_vector(stream, offer)
+        manifest, vector = await self._receive(stream, offer)
         if again is not None and is_last:
             outcome: Mean | swarm_pb2.Refusal | None = again
         else:
             if self._regrouping is not None:
                 await asyncio.wait([self._regrouping])
-            outcome = await attachment.contribute(offer, manifest, ChunkVector(chunks))
+            outcome = await attachment.contribute(offer, manifest, vector)
         if isinstance(outcome, Mean) and is_last:
             self._last_means.keep(slot, serial, outcome)
         return outcome
 
-    async def _host(self, stream: Stream[pb.Attached, pb.Presence], first: pb.Presence) -> None:
+    async def _receive(self, stream: Stream, offer: swarm_pb2.Offer) -> tuple[list[TensorSpec], EncodedVector]:
+        values = offer.values if offer.weight else 0
+        exact_from = min(offer.values - offer.exact_values, values)
+        vector = EncodedVector(0, values, offer.wire_dtype, exact_from, self._budget)
+        await stream.send(pb.Answer(welcome=swarm_pb2.Heartbeat()))
+        manifest = await receive_manifest(stream)
+        if not await receive_values(stream, pb.Submission, vector, values):  # a dropped upload looks like a clean end
+            raise ProtocolError(f"the upload ended before its {values} values")
+        if await stream.receive_bytes() is not None:
+            raise ProtocolError(f"the upload goes on after its {values} values")
+        if offer.reduction == swarm_pb2.REDUCTION_CLIPPED:  # else its neighbours here would pay for its lie
+            offer.norm = await asyncio.to_thread(norm_before, vector, exact_from)
+        return manifest, vector
+
+    async def _host(self, stream: Stream, first: pb.Presence) -> None:
         trainer, view = first.trainer, self._driver.node.view
         if earlier := self._attached.get(trainer.id):
             earlier.drop()
@@ -160,14 +187,12 @@ class TrainerService:
             if self._attached.get(trainer.id) is attachment:
                 del self._attached[trainer.id]
 
-    async def _converse(
-        self, stream: Stream[pb.Attached, pb.Presence], attachment: LocalAttachment, silence: Silence
-    ) -> None:
-        with suppress(StreamClosed):
+    async def _converse(self, stream: Stream, attachment: LocalAttachment, silence: Silence) -> None:
+        with suppress(StreamClosed, ProtocolError):
             while attachment.is_attached:
                 await stream.send(self._describe(attachment))
-                if (presence := await stream.receive()) is None:
-                    break
+                presence = await stream.expect(pb.Presence)
+                check_activity(presence.trainer.activity)
                 silence.heard()
                 attachment.trainer.activity.CopyFrom(presence.trainer.activity)
                 await attachment.pause(presence.trainer.paused)
@@ -183,41 +208,25 @@ class TrainerService:
             silence_seconds=self._driver.node.view.silence_seconds,
         )
 
-    async def _find(self, context: Context, identity: str | None, trainer: str) -> LocalAttachment:
-        await require_identity(context, identity, trainer)
+    async def _contribution(self, stream: Stream, caller: Caller) -> tuple[LocalAttachment, str, int]:
+        request = await stream.expect(pb.ContributionId)
+        attachment = self._find(caller, request.trainer)
+        check_key(request.key)
+        return attachment, request.key, request.serial
+
+    def _find(self, caller: Caller, trainer: str) -> LocalAttachment:
+        caller.require_to_be(trainer)
         if trainer not in self._attached:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this trainer is not attached")
+            raise StreamClosed(grpc.StatusCode.FAILED_PRECONDITION, "this trainer is not attached")
         return self._attached[trainer]
 
-    async def _send_mean(self, stream: Stream[pb.Answer, pb.Submission], mean: Mean) -> None:
+    async def _send_mean(self, stream: Stream, mean: Mean) -> None:
         sent = asyncio.get_running_loop().create_future()
         self._answering.add(sent)
         try:
             await stream.send(pb.Answer(committed=mean.plan))
             for chunk in mean.chunks:
-                answer = pb.Answer()
-                chunk.fill(answer.chunk)
-                await stream.send(answer)
+                await stream.send(pack(pb.Answer(), chunk))
         finally:
             self._answering.discard(sent)
             sent.set_result(None)
-
-
-async def _receive_vector(
-    stream: Stream[pb.Answer, pb.Submission], offer: swarm_pb2.Offer
-) -> tuple[list[TensorSpec], list[Encoded]]:
-    manifest: list[TensorSpec] = []
-    chunks: list[Encoded] = []
-    received = 0
-    while (submission := await stream.receive()) is not None:
-        if submission.HasField("manifest"):
-            manifest += submission.manifest.tensors
-            continue
-        chunk = Encoded.from_message(submission.chunk)
-        if chunk.offset != received or chunk.stop > offer.values:
-            raise ProtocolError(f"expected values from {received} on, found {chunk.offset} to {chunk.stop}")
-        chunks.append(chunk)
-        received = chunk.stop
-    if received != (offer.values if offer.weight else 0):  # a dropped upload looks like a clean end
-        raise ProtocolError(f"the upload ended after {received} of {offer.values} values")
-    return manifest, chunks

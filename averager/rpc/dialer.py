@@ -8,16 +8,19 @@ import ssl
 import grpc
 
 from averager.address import parse_address
-from averager.errors import ConfigError
+from averager.errors import ConfigError, ProtocolError
+from averager.identity import fold
 from averager.rpc import options
-from averager.rpc.streams import StreamClosed, unary
-from averager.rpc.tls import SERVER_NAME, Credentials
+from averager.rpc.credentials import ANY_MEMBER, Credentials
+from averager.rpc.streams import REFUSALS, StreamClosed, unary
 from averager.settings import parse_switch
+from averager.swarm.checks import check_greeting
 from averager.swarm.contacts import Answer, Cause, Trouble
-from averager.swarm.view import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
-from averager.v1 import peer_pb2_grpc, swarm_pb2
+from averager.swarm.view import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, revoked_reason
+from averager.v1.swarm_pb2 import Greeting
 
-_SAME_SECRET = "Give every peer and trainer the same one, in AVERAGER_SECRET"
+_SAME_SECRET = "Give every peer and trainer the same one, or an invite made with it, in AVERAGER_SECRET"
+_ANY_HOLDERS_ID = "holder"
 
 
 class Dialer:
@@ -30,34 +33,61 @@ class Dialer:
             ("grpc.enable_http_proxy", int(use_proxy)),
         ]
 
-    def channel(self, address: str) -> grpc.aio.Channel:
-        """A connection of its own, which the caller closes."""
+    def channel(self, address: str, peer: str = "") -> grpc.aio.Channel:
+        """A connection of its own, which the caller closes. With `peer`, only one with a right to that id will do."""
         target = f"dns:///{address}"  # a bare "unix:7700" would be read as a scheme
         if (own := self._credentials) is None:
             return grpc.aio.insecure_channel(target, self._options)
-        credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
-        override = ("grpc.ssl_target_name_override", SERVER_NAME)
-        return grpc.aio.secure_channel(target, credentials, [*self._options, override])
+        override = "grpc.ssl_target_name_override", own.server_name(peer) if peer else ANY_MEMBER
+        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*own.in_pem()), [*self._options, override])
 
-    async def greet(self, address: str, greeting: swarm_pb2.Greeting | None, timeout_seconds: float) -> Answer:
+    async def greet(self, address: str, greeting: Greeting | None, timeout_seconds: float) -> Answer:
         """On a fresh connection, so that no earlier failure's backoff stands in for an answer."""
-        greeting = greeting or swarm_pb2.Greeting(version=PROTOCOL_VERSION, oldest_version=OLDEST_PROTOCOL_VERSION)
+        if self._credentials and (reason := self._credentials.lapse()):
+            return Trouble(Cause.INVITE, reason)
         try:
             async with asyncio.timeout(timeout_seconds):
-                return await self._greet(address, greeting)
+                return await self._greet(address, greeting or bare_greeting())
         except TimeoutError:
             return Trouble(Cause.PORT, f"no answer in {timeout_seconds:g} s (a firewall, NAT, or a frozen peer)")
 
-    async def _greet(self, address: str, greeting: swarm_pb2.Greeting) -> Answer:
+    async def _greet(self, address: str, greeting: Greeting) -> Answer:
         try:
-            async with self.channel(address) as channel:
-                answer: swarm_pb2.Greeting = await unary(peer_pb2_grpc.PeerServiceStub(channel).Greet, greeting, None)
+            answer = await self._proven_answer(address, greeting)
         except StreamClosed as error:
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
                 return Trouble(Cause.VERSION, "the gRPC server there does not speak Averager's protocol version 1")
+            if error.code in REFUSALS:
+                return Trouble(Cause.PORT, f"it refuses this side's greeting: {error}")
             trouble = await self._diagnose(address) or await self._diagnose_no_secret(address)
-            return trouble or Trouble(Cause.PORT, "it is starting, stopping, or not a peer")
-        return version_trouble(answer) or answer
+            return trouble or Trouble(Cause.PORT, "it is starting, stopping, or not a peer of this swarm")
+        return version_trouble(answer) or self._own_revocation(answer) or _flaw(answer) or answer
+
+    async def _proven_answer(self, address: str, greeting: Greeting) -> Greeting:
+        """gRPC shows a client nothing of the server's certificate. It can only demand a name, and must guess one."""
+        if (own := self._credentials) is None:
+            return await self._ask(address, greeting)
+        guess = greeting.callee or _ANY_HOLDERS_ID
+        try:
+            answer = await self._ask(address, greeting, guess)
+        except StreamClosed as error:
+            if error.code != grpc.StatusCode.UNAVAILABLE:
+                raise
+            guess = (await self._ask(address, bare_greeting())).peer.id
+            answer = await self._ask(address, greeting, guess)
+        if answer.peer.id and not (guess and own.server_name(answer.peer.id) == own.server_name(guess)):
+            raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "it is not who it says")
+        return answer
+
+    async def _ask(self, address: str, greeting: Greeting, peer: str = "") -> Greeting:
+        async with self.channel(address, peer) as channel:
+            return await unary(channel, "PeerService/Greet", greeting, Greeting)
+
+    def _own_revocation(self, answer: Greeting) -> Trouble | None:
+        own = self._credentials
+        if own and own.invite and any(r.name == fold(own.invite) and own.is_genuine(r) for r in answer.revocations):
+            return Trouble(Cause.INVITE, revoked_reason(own.invite))
+        return None
 
     async def _diagnose(self, address: str) -> Trouble | None:
         """gRPC says little more than "socket closed", so this takes the same steps by hand."""
@@ -79,9 +109,9 @@ class Dialer:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.set_alpn_protocols(["h2"])
         if self._credentials:
-            context.load_verify_locations(cadata=self._credentials.authority.decode())
+            context.load_verify_locations(cadata=self._credentials.in_pem()[0].decode())
         try:
-            await writer.start_tls(context, server_hostname=SERVER_NAME)
+            await writer.start_tls(context, server_hostname=ANY_MEMBER)
         except ssl.SSLCertVerificationError:
             problem = "its secret differs from this one" if self._credentials else "it needs a secret, and none is set"
             return Trouble(Cause.SECRET, f"{problem}. {_SAME_SECRET}")
@@ -94,14 +124,25 @@ class Dialer:
         if self._credentials is None:
             return None
         try:
-            async with Dialer(None).channel(address) as channel:
-                await unary(peer_pb2_grpc.PeerServiceStub(channel).Greet, swarm_pb2.Greeting(), None)
+            await Dialer(None)._ask(address, Greeting())
         except StreamClosed:
             return None
         return Trouble(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
 
 
-def version_trouble(greeting: swarm_pb2.Greeting) -> Trouble | None:
+def bare_greeting() -> Greeting:
+    return Greeting(version=PROTOCOL_VERSION, oldest_version=OLDEST_PROTOCOL_VERSION)
+
+
+def _flaw(answer: Greeting) -> Trouble | None:
+    try:
+        check_greeting(answer)
+    except ProtocolError as error:
+        return Trouble(Cause.PORT, f"its answer is malformed: {error}")
+    return None if answer.peer.id else Trouble(Cause.PORT, "it does not say who it is")
+
+
+def version_trouble(greeting: Greeting) -> Trouble | None:
     if greeting.version >= OLDEST_PROTOCOL_VERSION and greeting.oldest_version <= PROTOCOL_VERSION:
         return None
     return Trouble(

@@ -1,4 +1,4 @@
-"""Both ends of a bidirectional call, behind one interface whose only failure is `StreamClosed`.
+"""Both ends of a call, behind one interface that fails with `StreamClosed`, or `ProtocolError` for bad bytes.
 
 Never cancel a task that is inside `receive`: gRPC leaks or drops the message. End the call instead.
 """
@@ -6,12 +6,17 @@ Never cancel a task that is inside `receive`: gRPC leaks or drops the message. E
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
-Sent = TypeVar("Sent")
-Received = TypeVar("Received")
+from averager.errors import ProtocolError
+
+M = TypeVar("M", bound=Message)
+
+# The other side has understood, and asking again would not help.
+REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
 class StreamClosed(Exception):
@@ -20,29 +25,41 @@ class StreamClosed(Exception):
         self.code = code
 
 
-class Stream(Generic[Sent, Received]):
+class Stream:
     """Takes a client's call or a server's context. One `send` at a time, and one `receive`."""
 
     def __init__(self, call: Any) -> None:
         self._call = call
 
-    async def send(self, message: Sent) -> None:
+    async def send(self, message: Message | bytes) -> None:
         with _one_failure():
-            await self._call.write(message)
+            await self._call.write(message if isinstance(message, bytes) else message.SerializeToString())
 
-    async def receive(self) -> Received | None:
+    async def receive_bytes(self) -> bytes | None:
         """None at the end. A server cannot tell a clean end from a dropped call, so it has to count."""
         with _one_failure():
-            message = await self._call.read()
-        return None if message is grpc.aio.EOF else message
+            data = await self._call.read()
+        return data if isinstance(data, bytes) else None
+
+    async def receive(self, kind: type[M]) -> M | None:
+        data = await self.receive_bytes()
+        return None if data is None else parse(kind, data)
+
+    async def expect(self, kind: type[M]) -> M:
+        if (message := await self.receive(kind)) is None:
+            raise ProtocolError(f"the stream ended where a {kind.__name__} was due")
+        return message
 
 
-class Call(Stream[Sent, Received]):
+class Call(Stream):
     """The client's end."""
 
-    _is_connected = False
+    def __init__(self, channel: grpc.aio.Channel, method: str) -> None:
+        """`method` is as in "PeerService/Follow"."""
+        super().__init__(channel.stream_stream(f"/averager.v1.{method}")())
+        self._is_connected = False
 
-    async def send(self, message: Sent) -> None:
+    async def send(self, message: Message | bytes) -> None:
         if not self._is_connected:
             await self._connect()
         await super().send(message)
@@ -63,6 +80,13 @@ class Call(Stream[Sent, Received]):
         self._is_connected = True
 
 
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ProtocolError(f"{len(data)} bytes cannot be parsed as a {kind.__name__}") from None
+
+
 @contextmanager
 def _one_failure() -> Iterator[None]:
     try:
@@ -78,10 +102,14 @@ def _one_failure() -> Iterator[None]:
         raise StreamClosed(grpc.StatusCode.CANCELLED, "the call was cancelled") from None
 
 
-async def unary(method: Any, request: object, timeout_seconds: float | None) -> Any:
-    """Calls a unary method, which fails in the same one way."""
+async def unary(
+    channel: grpc.aio.Channel, method: str, request: Message, kind: type[M], timeout_seconds: float | None = None
+) -> M:
+    """Fails with `StreamClosed` alone."""
+    call: Any = channel.unary_unary(f"/averager.v1.{method}")
     with _one_failure():
-        response = await method(request, timeout=timeout_seconds)
-    if response is None:  # what gRPC makes of bytes that it cannot parse
-        raise StreamClosed(grpc.StatusCode.DATA_LOSS, "the answer could not be parsed")
-    return response
+        data = await call(request.SerializeToString(), timeout=timeout_seconds)
+    try:
+        return parse(kind, data or b"")
+    except ProtocolError as error:
+        raise StreamClosed(grpc.StatusCode.DATA_LOSS, str(error)) from None

@@ -8,6 +8,7 @@ leader's own attempts and for those that it adopts from an earlier one.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from averager.swarm.clipping import find_liar
 from averager.swarm.crawl import find_crawler
 from averager.swarm.evidence import Evidence
 from averager.swarm.penalties import Penalties
@@ -25,16 +26,20 @@ class Attempt:
     adopted: bool
     holders: set[str] = field(default_factory=set)  # followers that have the plan
     contributors: list[str] = field(init=False)
+    reducers: list[str] = field(init=False)
     participants: list[str] = field(init=False)
     crawl_tolerated: bool = False
 
     def __post_init__(self) -> None:
         self.contributors = list(dict.fromkeys(c.peer for c in self.plan.contributions))
-        self.participants = list(dict.fromkeys([*self.contributors, *(share.peer for share in self.plan.shares)]))
+        self.reducers = [share.peer for share in self.plan.shares]
+        self.participants = list(dict.fromkeys([*self.contributors, *self.reducers]))
 
 
 class Attempts:
-    def __init__(self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics) -> None:
+    def __init__(
+        self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics
+    ) -> None:
         self._speeds = speeds
         self._statistics = statistics
         self._view = view
@@ -79,7 +84,7 @@ class Attempts:
         if attempt.crawl_tolerated or not view.reached(attempt.opened_at + 3 * view.heartbeat_seconds):
             return
         crawl = find_crawler(self._flows(attempt), max(patience_seconds, view.silence_seconds))
-        if crawl is None or not can_spare(crawl.peer):
+        if crawl is None or crawl.peer not in attempt.participants or not can_spare(crawl.peer):
             return
         attempt.crawl_tolerated = self._penalties.tolerates_crawl(crawl.peer, crawl.seconds_left)
         if not attempt.crawl_tolerated:
@@ -107,20 +112,43 @@ class Attempts:
         if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
             return None
         if self._survivors_have_staged(attempt):
-            return pb.Verdict(commit=True)
+            return self._audit(attempt) if attempt.plan.reduction == pb.REDUCTION_CLIPPED else pb.Verdict(commit=True)
         return pb.Verdict(reason=f"{view.name_of(absent[0])} is gone") if absent else None
 
     def _survivors_have_staged(self, attempt: Attempt) -> bool:
         survivors = attempt.holders.intersection(attempt.contributors)
         return bool(survivors) and survivors.isdisjoint(self.unstaged(attempt))
 
+    def _audit(self, attempt: Attempt) -> pb.Verdict | None:
+        """Caps rest on the norms that were claimed, so the surviving reducers have to bear those out."""
+        progress, reducers = self._progress(attempt), attempt.holders.intersection(attempt.reducers)
+        if not all(peer in progress and progress[peer].norms for peer in reducers):
+            return None
+        if (liar := find_liar(attempt.plan, (progress[peer].norms for peer in reducers))) is None:
+            return pb.Verdict(commit=True)
+        reason = f"the values of trainer {liar.name!r} are larger than it said"
+        self._penalties.sent_garbage(liar.peer, "", reason)
+        return pb.Verdict(reason=reason)
+
+    def _blame(self, attempt: Attempt, peer: str, progress: pb.Progress) -> str:
+        """A peer can only speak of streams that it was one end of."""
+        name_of, reason = self._view.name_of, progress.reason
+        sender, reducer = progress.bad_sender, progress.bad_reducer
+        if sender in attempt.contributors and (peer == sender or peer in attempt.reducers):
+            self._penalties.sent_garbage(sender, progress.reducer or peer, f"its chunks could not be used: {reason}")
+            return f"the chunks of {name_of(sender)} could not be used: {reason}"
+        if reducer in attempt.reducers:
+            self._penalties.link_broke(reducer, reducer)
+            return f"the mean from {name_of(reducer)} could not be used at {name_of(peer)}: {reason}"
+        if progress.reducer in attempt.reducers and not attempt.adopted:
+            self._penalties.link_broke(peer, progress.reducer)
+        return f"at {name_of(peer)}, {reason}"
+
     def _failure(self, attempt: Attempt) -> str | None:
         view = self._view
         for peer, progress in self._progress(attempt).items():
             if progress.stage == pb.STAGE_FAILED:
-                if progress.reducer and not attempt.adopted:
-                    self._penalties.link_broke(peer, progress.reducer)
-                return f"at {view.name_of(peer)}, {progress.reason}"
+                return self._blame(attempt, peer, progress)
         for peer in attempt.contributors:
             if peer in self._roster.followers and peer not in attempt.holders:
                 return f"{view.name_of(peer)} does not hold it"

@@ -19,6 +19,8 @@ class Cause(enum.Enum):
     PORT = enum.auto()
     SECRET = enum.auto()
     VERSION = enum.auto()
+    INVITE = enum.auto()  # this side's own has expired or been revoked
+    LIMIT = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ class Contacts:
             peer=self._view.me,
             leadership=self._view.leadership,
             callee=callee,
+            revocations=self._view.revoked.values(),
         )
 
     def ask(self, address: str, *, since: float, slowest_seconds: float, callee: str = "") -> Answer | None:
@@ -71,6 +74,8 @@ class Contacts:
             return None
         if callee and isinstance(contact.answer, pb.Greeting) and contact.answer.peer.id != callee:
             return Trouble(Cause.PORT, f"another peer answers at {address}")
+        if isinstance(contact.answer, pb.Greeting) and self._view.is_revoked(contact.answer.peer.id):
+            return Trouble(Cause.PORT, "the invite of the peer there has been revoked")
         return contact.answer
 
     def record(self, address: str, answer: Answer) -> None:

@@ -24,6 +24,7 @@ class Dial:
 
     link: Link
     address: str
+    peer: str  # that must answer there
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,13 @@ class PassWish:
 
 
 @dataclass(frozen=True, slots=True)
+class Revoke:
+    """An invite has just become known to be revoked: end its calls, and remember it."""
+
+    revocation: pb.Revocation
+
+
+@dataclass(frozen=True, slots=True)
 class Note:
     """Something for the log."""
 
@@ -83,4 +91,4 @@ class Note:
     warning: bool = False
 
 
-Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | WriteOff | PassWish | Note
+Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | WriteOff | PassWish | Revoke | Note

@@ -4,6 +4,7 @@ on a tie. Only trainers at the head are averaged, and the rest catch up to it.""
 import hashlib
 from collections.abc import Sequence
 
+from averager.swarm.notes import is_sound
 from averager.swarm.runs import Entry, Run
 from averager.swarm.view import can_lead
 from averager.v1 import swarm_pb2
@@ -27,11 +28,11 @@ def advance(training: pb.Training, plan: swarm_pb2.Plan) -> None:
 
 
 def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
-    """Takes the contributors' steps, the longest-standing first."""
+    """Takes the contributors' steps. The first sound note holds."""
     unused = -1
     for step in steps:
         unused &= int.from_bytes(step.unused, "little")
-    first = steps[0]
+    first = next((step for step in steps if is_sound(step.note)), steps[0])
     return pb.Step(history=first.history, note=first.note, unused=unused.to_bytes(len(first.unused), "little"))
 
 

@@ -5,7 +5,9 @@ A leader holds nothing that its followers' reports cannot give the next one.
 
 from collections.abc import Callable
 
+from averager import limits
 from averager.swarm.attempts import Attempts
+from averager.swarm.checks import check_notice
 from averager.swarm.contacts import Contacts
 from averager.swarm.effects import HangUp, Link, Send
 from averager.swarm.heads import tally_run
@@ -49,6 +51,7 @@ class Leader:
         self.roster.announce()
 
     def on_notice(self, link: Link, notice: pb.Notice) -> None:
+        check_notice(notice, self._peer_on.get(link, ""))
         if notice.HasField("hello") and link not in self._peer_on and notice.hello.peer.id != self._view.me.id:
             self._on_hello(link, notice.hello)
         elif follower := self._follower_on(link):
@@ -81,6 +84,10 @@ class Leader:
         self._view.effects += [HangUp(link) for link in self._peer_on]
 
     def _on_hello(self, link: Link, hello: pb.Hello) -> None:
+        if len({hello.peer.id, *self.roster.followers, *self.roster.expected}) > limits.PEERS:
+            rejection = pb.Order(rejection=f"the swarm has {limits.PEERS:,} peers already, which is the limit")
+            self._view.effects += Send(link, rejection), HangUp(link)
+            return
         if hello.peer.id in self.roster.followers:
             self.roster.drop(hello.peer.id, "is connecting again", clean=True)
         self._peer_on[link] = hello.peer.id
@@ -104,6 +111,8 @@ class Leader:
                 self._tools.manifests.on_page(follower.info.id, notice.manifest)
             case "rival":
                 self.rivals.sighted(notice.rival.leader)
+            case "revocation":
+                self._view.learn([notice.revocation])
             case "farewell":
                 self.roster.drop(follower.info.id, "shut down", clean=True)
 

@@ -4,9 +4,39 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from averager import limits
+from averager.errors import OverLimit
 from averager.v1 import tensor_pb2 as pb
 
-_PAGE_TENSORS = 1000
+_PAGE_TENSORS = 500
+_ENTRIES_A_TENSOR = 2
+
+
+class Assembly:
+    """A manifest whose pages are arriving."""
+
+    def __init__(self) -> None:
+        self.specs: list[pb.TensorSpec] = []
+        self._size_bytes = 0
+
+    def add(self, page: pb.ManifestPage) -> None:
+        self._size_bytes += page.ByteSize()
+        if self._size_bytes > limits.MANIFEST_BYTES:
+            raise OverLimit(f"a manifest may have {limits.MANIFEST_BYTES:,} bytes")
+        if len(self.specs) + len(page.tensors) > _ENTRIES_A_TENSOR * limits.TENSORS:
+            raise OverLimit(f"a round may have {limits.TENSORS:,} tensors")
+        for spec in page.tensors:
+            if excess := excess_of(spec.name, len(spec.shape)):
+                raise OverLimit(excess)
+        self.specs += page.tensors
+
+
+def excess_of(name: str, dimensions: int) -> str | None:
+    if len(name) > limits.TENSOR_NAME_CHARACTERS:
+        return f"the name of tensor {name[:40]!r}… has more than {limits.TENSOR_NAME_CHARACTERS:,} characters"
+    if dimensions > limits.DIMENSIONS:
+        return f"tensor {name!r} has {dimensions} dimensions, and the limit is {limits.DIMENSIONS}"
+    return None
 
 
 def digest_of(manifest: Sequence[pb.TensorSpec]) -> bytes:

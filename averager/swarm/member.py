@@ -8,6 +8,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from averager import limits
+from averager.identity import invite_of, name_prefix
 from averager.swarm.effects import EndExchange, PassWish, Refuse, StartExchange
 from averager.swarm.heads import advance
 from averager.swarm.manifests import paginate
@@ -17,6 +19,8 @@ from averager.v1.tensor_pb2 import TensorSpec
 from averager.v1.training_pb2 import Tally, Training
 
 Slot = tuple[str, str]  # a trainer's id, and a key
+
+_LONGEST_REASON = 1000
 
 
 @dataclass(slots=True)
@@ -81,8 +85,12 @@ class Member:
         if earlier and earlier.offer.serial == offer.serial:
             offer.failures = max(offer.failures, earlier.offer.failures)
         self.withdraw(offer.trainer, offer.key)
+        has_room = self._make_room(offer)
         self._pending[offer.trainer, offer.key] = _Pending(offer, manifest)
-        if offer.HasField("step"):
+        if not has_room:
+            reason = f"A peer holds at most {limits.OFFERS_A_PEER} calls at once, whose offers take up to 2 MiB."
+            self.refuse(offer.trainer, offer.key, pb.FAULT_PEER, reason)
+        elif offer.HasField("step"):
             self.trainers[offer.trainer].training.history.CopyFrom(offer.step.history)
         self.changed = True
 
@@ -115,9 +123,15 @@ class Member:
             progress.stage = pb.STAGE_STAGED
             self.changed = True
 
-    def failed(self, attempt: str, reason: str, reducer: str = "") -> None:
+    def failed(self, attempt: str, reason: str, reducer: str = "", bad_sender: str = "", bad_reducer: str = "") -> None:
         if progress := self._exchanging(attempt):
-            progress.stage, progress.reason, progress.reducer = pb.STAGE_FAILED, reason, reducer
+            progress.stage, progress.reason, progress.reducer = pb.STAGE_FAILED, reason[:_LONGEST_REASON], reducer
+            progress.bad_sender, progress.bad_reducer = bad_sender, bad_reducer
+            self.changed = True
+
+    def reduced(self, attempt: str, norms: Iterable[float]) -> None:
+        if progress := self._exchanging(attempt):
+            progress.norms[:] = norms
             self.changed = True
 
     def measured(self, attempt: str, flows: Iterable[pb.Flow]) -> None:
@@ -131,6 +145,9 @@ class Member:
     @property
     def is_idle(self) -> bool:
         return not self._held
+
+    def can_hold(self, plan: pb.Plan) -> bool:
+        return plan.attempt not in self._held and len(self._held) < limits.ATTEMPTS_A_PEER
 
     def is_unsettled(self, trainer: str, key: str) -> bool:
         return bool(self._holding((trainer, key)))
@@ -216,7 +233,12 @@ class Member:
             self.detach(trainer.id)
             return
         self._tallies[trainer.id] = standing.tally
-        told = standing.name, standing.seniority, standing.deserted_by
+        name = (
+            standing.name
+            if standing.name and standing.name.startswith(name_prefix(invite_of(trainer.id)))
+            else trainer.name
+        )
+        told = name, standing.seniority, standing.deserted_by
         self.changed |= told != (trainer.name, trainer.seniority, trainer.deserted_by)
         trainer.name, trainer.seniority, trainer.deserted_by = told
         if standing.deserted_by:
@@ -228,7 +250,9 @@ class Member:
         own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == self._view.me.id}
         held = self._held[plan.attempt] = _Held(plan, pb.Progress(attempt=plan.attempt), own)
         self.changed = True
-        if len(self._planned_offers(held)) == len(own):
+        planned = self._planned_offers(held)
+        is_dialable = all(share.peer in self._view.roster for share in plan.shares)
+        if len(planned) == len(own) and is_dialable and all(_fits(pending.offer, plan) for pending in planned):
             self._view.effects.append(StartExchange(plan))
             if plan.phase != pb.PHASE_P:
                 self._sent |= own
@@ -276,6 +300,13 @@ class Member:
                 return [pb.Notice(manifest=page) for page in paginate(digest, pending.manifest)]
         return []
 
+    def _make_room(self, offer: pb.Offer) -> bool:
+        """A skip on a key that nobody uses again would stay for ever."""
+        if len(self._pending) >= limits.OFFERS_A_PEER:
+            self._pending = {s: p for s, p in self._pending.items() if p.offer.state != pb.OFFER_STATE_SKIPPING}
+        size = offer.ByteSize() + sum(pending.offer.ByteSize() for pending in self._pending.values())
+        return len(self._pending) < limits.OFFERS_A_PEER and size <= limits.OFFER_BYTES_A_PEER
+
     def _planned_offers(self, held: _Held) -> list[_Pending]:
         """The offers that an attempt was planned for, less those withdrawn since."""
         found = [(self._pending.get(slot), serial) for slot, serial in held.own.items()]
@@ -287,3 +318,10 @@ class Member:
     def _exchanging(self, attempt: str) -> pb.Progress | None:
         held = self._held.get(attempt)
         return held.progress if held and held.progress.stage == pb.STAGE_EXCHANGING else None
+
+
+def _fits(offer: pb.Offer, plan: pb.Plan) -> bool:
+    values = plan.shares[-1].stop if plan.shares else 0
+    weight = next(contribution.weight for contribution in plan.contributions if contribution.trainer == offer.trainer)
+    has_shape = (values, plan.exact_values, plan.reduction) == (offer.values, offer.exact_values, offer.reduction)
+    return has_shape and weight in (0, offer.weight) and offer.state == pb.OFFER_STATE_READY

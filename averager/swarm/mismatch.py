@@ -1,6 +1,6 @@
 """Deciding whose shapes hold when a run's offers disagree, and naming the difference."""
 
-from averager.swarm.manifests import first_difference
+from averager.swarm.manifests import Assembly, first_difference
 from averager.swarm.runs import Entry
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
@@ -9,12 +9,13 @@ from averager.v1.tensor_pb2 import ManifestPage, TensorSpec
 _MANIFESTS_KEPT = 8
 
 
-Signature = tuple[bytes, int, str, int, int]
+Signature = tuple[object, ...]
 
 
 def signature(offer: pb.Offer) -> Signature:
     """All that must be equal across a round."""
-    return offer.digest, offer.rank, offer.terms, offer.values, offer.exact_values
+    settings = offer.rank, offer.reduction, offer.terms, offer.HasField("step")
+    return offer.digest, offer.phase, offer.values, offer.exact_values, settings
 
 
 def group_by_shapes(view: View, ready: list[Entry], key: str) -> list[list[Entry]]:
@@ -36,16 +37,17 @@ class Manifests:
     def __init__(self, view: View) -> None:
         self._view = view
         self._whole: dict[bytes, list[TensorSpec]] = {}
-        self._arriving: dict[tuple[str, bytes], list[TensorSpec]] = {}  # by peer and digest
+        self._arriving: dict[tuple[str, bytes], Assembly] = {}  # by peer and digest
         self._asked_at: dict[tuple[str, bytes], float] = {}
 
     def on_page(self, peer: str, page: ManifestPage) -> None:
         request = peer, page.digest
         if request not in self._asked_at:
             return
-        self._arriving.setdefault(request, []).extend(page.tensors)
+        manifest = self._arriving.setdefault(request, Assembly())
+        manifest.add(page)
         if page.last:
-            self._whole[page.digest] = self._arriving.pop(request)
+            self._whole[page.digest] = self._arriving.pop(request).specs
             del self._asked_at[request]
             if len(self._whole) > _MANIFESTS_KEPT:
                 del self._whole[next(iter(self._whole))]
@@ -59,8 +61,11 @@ class Manifests:
                 f"{lead}: it uses {_codec(found)} here, and {_codec(expected)} there. "
                 "Give every trainer the same PowerSGD rank, or none of them PowerSGD."
             )
-        if expected.terms != found.terms:
-            return f"{lead}: it has {found.terms!r} here, and {expected.terms!r} there. Make them equal."
+        for here, there in (_reduction(found), _reduction(expected)), (repr(found.terms), repr(expected.terms)):
+            if here != there:
+                return f"{lead}: it has {here} here, and {there} there. Make them equal."
+        if expected.digest == found.digest:
+            return f"{lead}: it lays out the same tensors in another way. Use the same release."
         theirs, ours = self._fetch(reference, expected.digest), self._fetch(odd, found.digest)
         if theirs is None or ours is None:
             return None
@@ -77,6 +82,10 @@ class Manifests:
                 if request not in self._arriving:
                     entry.host.send(pb.Order(describe=digest))
         return self._whole.get(digest)
+
+
+def _reduction(offer: pb.Offer) -> str:
+    return f"reduction={pb.Reduction.Name(offer.reduction).removeprefix('REDUCTION_').lower()!r}"
 
 
 def _codec(offer: pb.Offer) -> str:

@@ -4,26 +4,37 @@
        └─────► leader ────► seeker
 
 Whoever runs a node calls `advance(now)`, then any inputs (`on_…`, or the member's), then `step()`. It carries
-out the returned effects in order, and does the same again at `deadline` if nothing happens before.
+out the returned effects in order, and does the same again at `deadline` if nothing happens before. An input that
+raises `ProtocolError` has changed nothing, and its stream is to be closed.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from averager.swarm.contacts import Answer, Contacts
+from averager.identity import invite_of
+from averager.swarm.checks import check_greeting, check_order
+from averager.swarm.contacts import Answer, Cause, Contacts, Trouble
 from averager.swarm.effects import Effect, HangUp, Link
 from averager.swarm.follower import Follower
 from averager.swarm.joining import Joining
 from averager.swarm.leader import Leader
 from averager.swarm.member import Member
 from averager.swarm.seeker import Follow, Lead, Seeker
-from averager.swarm.view import View, describe, leads
+from averager.swarm.view import View, describe, leads, revoked_reason
 from averager.v1 import swarm_pb2 as pb
 
 
 class Node:
-    def __init__(self, me: pb.PeerInfo, join: Sequence[str], silence_seconds: float, now: float) -> None:
-        self.view = View(me, silence_seconds)
+    def __init__(
+        self,
+        me: pb.PeerInfo,
+        join: Sequence[str],
+        silence_seconds: float,
+        now: float,
+        is_genuine: Callable[[pb.Revocation], bool] | None = None,
+    ) -> None:
+        self.view = View(me, silence_seconds, is_genuine or (lambda _: False))
+        self.banishment: pb.Refusal | None = None  # why it is out of the swarm for good
         self.member = Member(self.view)
         self._contacts = Contacts(self.view)
         self._joining = Joining(self.view, self._contacts, join)
@@ -53,6 +64,10 @@ class Node:
             self._step_role(role)
             if self.role is role and not (isinstance(role, Leader) and self.member.changed):
                 break
+        if view.is_revoked(view.me.id):  # only now, so that a leader has passed it on
+            self.banish(pb.FAULT_AUTH, revoked_reason(invite_of(view.me.id)))
+        if self.banishment:
+            self.member.refuse_all(self.banishment.fault, self.banishment.reason)
         effects, view.effects = view.effects, []
         return effects
 
@@ -64,6 +79,8 @@ class Node:
         """Returns the answer, or None once this peer has left."""
         if self.role is None:
             return None
+        check_greeting(greeting)
+        self.view.learn(greeting.revocations)
         me = self.view.me
         if isinstance(self.role, Seeker) and me.unreachable_reason and greeting.callee == me.id:
             me.reachability, me.unreachable_reason = pb.REACHABILITY_UNCHECKED, ""  # this call got through
@@ -75,7 +92,12 @@ class Node:
 
     def on_answer(self, address: str, answer: Answer, callee: str) -> None:
         self._contacts.record(address, answer)
-        if isinstance(answer, pb.Greeting) and callee in ("", answer.peer.id):
+        if isinstance(answer, Trouble):
+            if answer.cause is Cause.INVITE:
+                self.banish(pb.FAULT_AUTH, answer.reason)
+            return
+        self.view.learn(answer.revocations)
+        if callee in ("", answer.peer.id):
             if leads(answer):
                 answer.leadership.leader.address = address
             self._look_for_rival(answer)
@@ -91,8 +113,11 @@ class Node:
             return
         if (role := self._following_on(link)) is None:
             return
+        check_order(order)
         role.on_order(order)
-        if order.HasField("redirect"):
+        if order.HasField("rejection"):
+            self.banish(pb.FAULT_PEER, order.rejection)
+        elif order.HasField("redirect"):
             self._seek(hint=order.redirect.leader.address)
         elif order.HasField("farewell"):
             self._seek(gone=role.leader.id)
@@ -114,8 +139,18 @@ class Node:
             self.role.hang_up()
         self.role = None
 
+    def banish(self, fault: pb.Fault.ValueType, reason: str) -> None:
+        if self.banishment is None:
+            self.banishment = pb.Refusal(fault=fault, reason=_sentence([reason]))
+            self.view.note(f"This peer has left the swarm: {reason}", warning=True)
+            self.leave()
+            self.view.leadership = None
+            self.view.set_roster([])
+
     def troubles(self) -> list[str]:
         """What is wrong with this peer's own connections."""
+        if self.banishment:
+            return [self.banishment.reason]
         role, found = self.role, self._joining.troubles()
         if isinstance(role, Seeker | Leader) and role.reason:
             found.insert(0, role.reason)
@@ -135,7 +170,8 @@ class Node:
     @property
     def is_stranded(self) -> bool:
         """Whether there is no leader to be had just now."""
-        return isinstance(self.role, Seeker) and (self.role.exhausted or len(self.view.roster) == 1)
+        role = self.role
+        return role is None or (isinstance(role, Seeker) and (role.exhausted or len(self.view.roster) == 1))
 
     def _following_on(self, link: Link) -> Follower | None:
         """The fence: only the current leader's stream can give orders, whatever an older one still delivers."""
@@ -146,20 +182,27 @@ class Node:
         if isinstance(role, Seeker):
             self._take_role(role.step())
         elif isinstance(role, Follower):
-            if not role.step():
+            if view.is_revoked(role.leader.id) or view.is_revoked(role.next_hop):
+                role.step()  # an honest leader passes it on
+                self._seek(gone=role.next_hop)
+            elif not role.step():
                 view.note_failure(f"The leader, {describe(role.leader)}, was silent for {view.silence_seconds:g} s")
                 self._seek(gone=role.leader.id)
         elif (superior := role.rivals.find_superior()) is not None:
             view.note(f"Yielding to {describe(superior.leader)}")
             role.resign(pb.Order(redirect=superior))
             self._take_role(Follow(superior.leader, superior.leader.address))
+        elif (holder := role.roster.rightful_leader()) is not None:
+            view.note(f"Handing over to {describe(holder)}, which holds the secret")
+            role.resign(pb.Order(redirect=pb.Leadership(leader=holder)))
+            self._seek(hint=holder.address)
         else:
             role.step()
 
     def _take_role(self, choice: Follow | Lead | None) -> None:
         if isinstance(choice, Follow):
-            detour = f", which this peer cannot reach, through {choice.address}" if choice.through_tunnel else ""
-            self.view.note(f"Following {describe(choice.leader)}{detour}", warning=choice.through_tunnel)
+            detour = f", which this peer cannot reach, through {choice.address}" if choice.carrier else ""
+            self.view.note(f"Following {describe(choice.leader)}{detour}", warning=bool(choice.carrier))
             self.role = Follower(self.view, self.member, self._dialled_links, choice)
         elif isinstance(choice, Lead):
             self.role = Leader(self.view, self._contacts, self.member, choice.gone)

@@ -1,7 +1,10 @@
-"""What the leader does about links that are broken or crawl, so that they cannot hold up a run.
+"""What the leader does about links that break or crawl and peers that send garbage, so that a run goes on.
 
 - When a contributor cannot reach a reducer, that reducer gets no share while that contributor takes part.
 - A contributor that cannot reach two reducers, or that crawls, sits out.
+- A contributor whose values cannot be used sits out even if the run has to wait. When it is back its accuser gets
+  no share for a while, since that may be the broken one.
+- A reducer whose mean cannot be used gets no share.
 - Penalties lapse, and double each time that they are earned again.
 - Sitting out earns a crawling peer the right to finish a round, so it does not starve.
 """
@@ -22,6 +25,8 @@ class _Penalty:
     until: float = 0.0
     reason: str = ""
     credit_seconds: float = 0.0
+    is_strict: bool = False
+    accuser: str = ""
 
     def renew(self, now: float) -> None:
         forgiven = now > self.until + _LONGEST_PENALTY_SECONDS
@@ -42,9 +47,16 @@ class Penalties:
         view = self._view
         self.last_break_at = view.now
         self._broken.setdefault((contributor, reducer), _Penalty()).renew(view.now)
-        unreached = [to for (of, to), p in self._broken.items() if of == contributor and p.until > view.now]
+        unreached = [to for (of, to), p in self._broken.items() if of == contributor != to and p.until > view.now]
         if len(unreached) >= 2:
             self._bench(contributor, f"it cannot reach {' or '.join(map(view.name_of, unreached[:2]))}")
+
+    def sent_garbage(self, contributor: str, accuser: str, reason: str) -> None:
+        penalty = self._bench(contributor, reason)
+        penalty.is_strict, penalty.accuser = True, "" if accuser == contributor else accuser
+
+    def is_strictly_benched(self, peer: str) -> bool:
+        return self.why_benched(peer) is not None and self._benched[peer].is_strict
 
     def tolerates_crawl(self, peer: str, seconds_left: float) -> bool:
         """Either lets a crawling peer finish this attempt, or makes it sit out."""
@@ -67,14 +79,17 @@ class Penalties:
         broken = (
             (of in contributors or of == to) and p.until > now for (of, to), p in self._broken.items() if to == peer
         )
-        return not any(broken) and self.why_benched(peer) is None
+        accused = (
+            of in contributors and p.until + p.seconds > now for of, p in self._benched.items() if p.accuser == peer
+        )
+        return not any(broken) and not any(accused) and self.why_benched(peer) is None
 
     def forget_gone(self, present: Collection[str]) -> None:
         """A link to a peer that has died says nothing about its other end."""
         for contributor, reducer in list(self._broken):
             if contributor not in present or reducer not in present:
                 del self._broken[contributor, reducer]
-                if (penalty := self._benched.get(contributor)) and not penalty.credit_seconds:
+                if (penalty := self._benched.get(contributor)) and not (penalty.credit_seconds or penalty.is_strict):
                     del self._benched[contributor]
         for peer in [peer for peer in self._benched if peer not in present]:
             del self._benched[peer]
@@ -82,5 +97,5 @@ class Penalties:
     def _bench(self, peer: str, reason: str) -> _Penalty:
         penalty = self._benched.setdefault(peer, _Penalty())
         penalty.renew(self._view.now)
-        penalty.reason = reason
+        penalty.reason, penalty.is_strict = reason, False
         return penalty

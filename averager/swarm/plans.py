@@ -1,9 +1,13 @@
 """Turning a set of ready offers into a plan: weights, the result's dtype and the shares."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 
+from averager import limits
 from averager.address import parse_address
+from averager.identity import invite_of
+from averager.swarm.clipping import set_factors
 from averager.swarm.heads import combine_steps
 from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Follower, Roster
@@ -57,10 +61,14 @@ class Drafter:
                 weight=self.weight(offer),
                 wire_dtype=offer.wire_dtype,
                 failures=offer.failures,
+                norm=offer.norm,
             )
             for entry, offer in zip(entries, offers, strict=True)
         ]
-        steps = [offer.step for offer in offers if offer.HasField("step") and self.weight(offer)]
+        if offers[0].reduction == pb.REDUCTION_CLIPPED:
+            set_factors(contributions)
+        holders_first = sorted(offers, key=lambda offer: bool(invite_of(offer.trainer)))
+        steps = [offer.step for offer in holders_first if offer.HasField("step") and self.weight(offer)]
         return pb.Plan(
             run=entries[0].trainer.run,
             key=key,
@@ -69,7 +77,8 @@ class Drafter:
             # Names outlast a restart where ids do not, so a resumed run adds up in the same order.
             contributions=sorted(contributions, key=lambda contribution: contribution.name),
             shares=shares,
-            chunk_values=chunk_values(shares),
+            chunk_values=chunk_values(shares, len(contributions)),
+            reduction=offers[0].reduction,
             result_dtype=most_chosen(offer.wire_dtype for offer in offers),
             exact_values=offers[0].exact_values,
             step=combine_steps(steps) if steps and offers[0].phase != pb.PHASE_P else None,
@@ -92,4 +101,9 @@ class Drafter:
         if follower.info.reachability != pb.REACHABILITY_REACHABLE or follower.report.leaving:
             return False
         # The leader can dial a loopback address on its own machine. Its followers on other machines cannot.
-        return parse_address(self._view.me.address).is_loopback or not parse_address(follower.info.address).is_loopback
+        return _is_loopback(self._view.me.address) or not _is_loopback(follower.info.address)
+
+
+@functools.lru_cache(maxsize=2 * limits.PEERS)
+def _is_loopback(address: str) -> bool:
+    return parse_address(address).is_loopback

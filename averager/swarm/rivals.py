@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from averager.identity import invite_of
 from averager.swarm.contacts import Contacts, Trouble
 from averager.swarm.view import View, leads
 from averager.v1 import swarm_pb2 as pb
 
 _SLOWEST_REDIAL_SECONDS = 30.0
+_MOST_RIVALS = 64
 _GIVE_UP_SECONDS = 7 * 24 * 3600.0
 
 
@@ -25,7 +27,11 @@ class Rivals:
 
     def sighted(self, leader: pb.PeerInfo) -> None:
         now = self._view.now
-        if leader.id != self._view.me.id:
+        if (
+            leader.id != self._view.me.id
+            and leader.address
+            and (leader.id in self._rivals or len(self._rivals) < _MOST_RIVALS)
+        ):
             self._rivals.setdefault(leader.id, _Rival(leader.address, now, now)).seen_at = now
 
     def cannot_dial(self, peer: str) -> bool:
@@ -54,6 +60,8 @@ class Rivals:
 
     def _yields_to(self, greeting: pb.Greeting) -> bool:
         own = self._view.leadership
+        if own and own.has_followers and invite_of(greeting.peer.id) and not invite_of(own.leader.id):
+            return False  # whatever the volunteer claims
         return greeting.cannot_dial_you or (own is not None and _rank(greeting.leadership) > _rank(own))
 
     def _redial_lost(self) -> None:
@@ -72,6 +80,7 @@ class Rivals:
                 del view.lost[peer_id]
 
 
-def _rank(leadership: pb.Leadership) -> tuple[bool, bool, int, str]:
+def _rank(leadership: pb.Leadership) -> tuple[bool, bool, bool, int, str]:
     """Followers come first, so a peer that was cut off alone never upsets a working swarm."""
-    return leadership.has_followers, leadership.leader.standalone, leadership.term, leadership.leader.id
+    leader = leadership.leader
+    return leadership.has_followers, not invite_of(leader.id), leader.standalone, leadership.term, leader.id

@@ -96,11 +96,13 @@ class Roll:
         return f"{entry.name!r} has not called {self.awaited_call}"
 
     def _find_benched(self) -> dict[str, str]:
-        """Why trainers sit out, by id. Nobody does if the run cannot do without them."""
+        """Why trainers sit out, by id. Those with poor links do not, if the run cannot do without them."""
         entries, why_benched = self._run.entries, self._penalties.why_benched
         benched = {entry.id: why for entry in entries if (why := why_benched(entry.host.info.id))}
         rest = [entry for entry in entries if entry.id not in benched and self._is_at_hand(entry)] if benched else []
-        return benched if len(rest) >= self._min_trainers else {}
+        if not benched or len(rest) >= self._min_trainers:
+            return benched
+        return {e.id: benched[e.id] for e in entries if self._penalties.is_strictly_benched(e.host.info.id)}
 
     def _is_at_hand(self, entry: Entry) -> bool:
         is_away = not entry.at_head if self.is_step else self._sequence.attendance.is_away(entry.id)

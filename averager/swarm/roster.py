@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from averager.identity import invite_of
 from averager.swarm.contacts import Contacts, Trouble
 from averager.swarm.effects import HangUp, Link
 from averager.swarm.view import View, describe, is_reachable, succession_order
 from averager.v1 import swarm_pb2 as pb
 
 _SLOWEST_DIAL_BACK_SECONDS = 60.0
+_LONGEST_REASON = 400
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class Roster:
         self._contacts = contacts
         self._since = self._beat_at = view.now
         self._changed = True
+        self._revocations_told = 0
         self.followers: dict[str, Follower] = {}
         # The last leader's followers. No round is planned until each is back or given up.
         self.expected = {peer.id: peer for peer in view.roster.values() if peer.id not in gone}
@@ -65,18 +68,20 @@ class Roster:
         for follower in list(self.followers.values()):
             if follower.link is None:
                 continue
-            if view.reached(follower.heard_at + view.silence_seconds):
+            if view.is_revoked(follower.info.id):
+                self.drop(follower.info.id, "is on an invite that has been revoked")
+            elif view.reached(follower.heard_at + view.silence_seconds):
                 self.drop(follower.info.id, f"was silent for {view.silence_seconds:g} s")
             elif follower.info.address and not follower.dialled_back:
                 self._dial_back(follower)
         for peer in list(self.expected.values()):
-            if view.reached(self._since + view.silence_seconds) or self._has_died(peer):
+            if view.reached(self._since + view.silence_seconds) or view.is_revoked(peer.id) or self._has_died(peer):
                 self.drop(peer.id, "did not come to the new leader")
 
     def announce(self) -> None:
         view = self._view
-        if self._changed:
-            self._changed = False
+        if self._changed or len(view.revoked) > self._revocations_told:
+            self._changed, self._revocations_told = False, len(view.revoked)
             has_followers = len(self.followers) > 1
             me = self.followers[view.me.id].info
             if has_followers:
@@ -85,11 +90,21 @@ class Roster:
             leadership = pb.Leadership(leader=me, term=view.term, has_followers=has_followers)
             peers.sort(key=succession_order)
             roster = pb.Roster(leadership=leadership, peers=peers, silence_seconds=view.silence_seconds)
+            roster.revocations.extend(view.revoked.values())
             view.leadership = leadership
             view.set_roster(roster.peers)
             self.broadcast(pb.Order(roster=roster))
         elif view.reached(self._beat_at + view.heartbeat_seconds):
             self.broadcast(pb.Order(heartbeat=pb.Heartbeat()))
+
+    def rightful_leader(self) -> pb.PeerInfo | None:
+        """If this leader is a volunteer: a holder of the secret that could take over, and has come to stay."""
+        view = self._view
+        for follower in self.followers.values() if invite_of(view.me.id) else ():
+            is_able = follower.dialled_back and not (invite_of(follower.info.id) or follower.report.leaving)
+            if is_able and view.reached(follower.joined_at + view.silence_seconds):
+                return follower.info
+        return None
 
     def broadcast(self, order: pb.Order) -> None:
         self._beat_at = self._view.now
@@ -107,7 +122,7 @@ class Roster:
         before = info.reachability
         if isinstance(answer, Trouble):
             info.reachability = pb.REACHABILITY_OUTBOUND_ONLY
-            info.unreachable_reason = f"the leader cannot dial it at {info.address}: {answer.reason}"
+            info.unreachable_reason = f"the leader cannot dial it at {info.address}: {answer.reason}"[:_LONGEST_REASON]
         else:
             info.reachability, info.unreachable_reason = pb.REACHABILITY_REACHABLE, ""
             follower.dialled_back = True

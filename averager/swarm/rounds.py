@@ -144,7 +144,8 @@ class Review:
             for entry in entries
             if entry.id not in self._roll.benched and ledger.last_round(entry.id, key, p_phase=True) >= self._round
         ]
-        group = [entry for entry in current if entry.offers[key].basis == current[0].offers[key].basis]
+        alike = [entry for entry in current if entry.offers[key].basis == current[0].offers[key].basis]
+        group = next(iter(group_by_shapes(self._view, alike, key)), [])
         needed = min(self._sequence.last_size or self._min_trainers, self._min_trainers)  # P may have had skippers
         if len(group) >= needed and any(self._tools.drafter.weight(e.offers[key]) for e in group):
             return self._start(group)
@@ -180,10 +181,7 @@ class Review:
 
     def _refuse(self, entries: list[Entry], fault: pb.Fault.ValueType, reason: str) -> None:
         for entry in entries:
-            offer = entry.offers.pop(self._key)
-            refusal = pb.Refusal(trainer=entry.id, key=offer.key, serial=offer.serial, fault=fault, reason=reason)
-            entry.host.report.offers.remove(offer)
-            entry.host.send(pb.Order(refusal=refusal))
+            entry.refuse(self._key, fault, reason)
             self._view.wake_at = self._view.now  # the others may be free to go now
 
     def _explain(self, reason: str) -> None:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from averager import limits
 from averager.swarm.roster import Follower, Roster
 from averager.swarm.view import can_lead
 from averager.v1 import swarm_pb2 as pb
@@ -26,6 +27,12 @@ class Entry:
     @property
     def name(self) -> str:
         return self.standing.name
+
+    def refuse(self, key: str, fault: pb.Fault.ValueType, reason: str) -> None:
+        offer = self.offers.pop(key)
+        refusal = pb.Refusal(trainer=self.id, key=key, serial=offer.serial, fault=fault, reason=reason)
+        self.host.report.offers.remove(offer)
+        self.host.send(pb.Order(refusal=refusal))
 
 
 @dataclass(slots=True)
@@ -53,12 +60,8 @@ class Register:
         """Groups the reported trainers by run, admitting newcomers and releasing those that leave."""
         # After a server's restart a trainer shows on the old peer and on the new. The later one has it.
         everyone = {e.id: e for follower in self._roster.followers.values() for e in self._entries(follower)}
-        grouped: dict[str, list[Entry]] = {}
-        for entry in everyone.values():
-            grouped.setdefault(entry.trainer.run, []).append(entry)
-
         runs = {}
-        for name, entries in grouped.items():
+        for name, entries in self._group(everyone).items():
             self._admit(entries)
             staying = [entry for entry in entries if not entry.trainer.leaving]
             run = Run(name, sorted(staying, key=lambda entry: (entry.standing.seniority, entry.id)))
@@ -71,6 +74,21 @@ class Register:
         for entry in everyone.values():
             _tell(entry)
         return runs
+
+    def _group(self, everyone: dict[str, Entry]) -> dict[str, list[Entry]]:
+        """By run. Where there is no room, those that have a place keep it."""
+        grouped: dict[str, list[Entry]] = {}
+        placed = 0
+        for entry in sorted(everyone.values(), key=lambda entry: not entry.standing.seniority):
+            if placed < limits.TRAINERS and (entry.trainer.run in grouped or len(grouped) < limits.RUNS):
+                grouped.setdefault(entry.trainer.run, []).append(entry)
+                placed += 1
+                continue
+            reason = f"The swarm is full: it takes {limits.RUNS} runs and {limits.TRAINERS:,} trainers."
+            entry.standing.released = entry.trainer.leaving
+            for key in list(entry.offers):
+                entry.refuse(key, pb.FAULT_PEER, reason)
+        return grouped
 
     def _entries(self, follower: Follower) -> list[Entry]:
         entries = {

@@ -10,6 +10,7 @@ It takes the lead itself only when
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from averager.identity import may_speak_for
 from averager.swarm.contacts import Answer, Contacts, Trouble
 from averager.swarm.view import View, can_lead, describe, is_reachable, leads, succession_order
 from averager.v1 import swarm_pb2 as pb
@@ -21,7 +22,7 @@ _ASKED_AT_ONCE = 4  # so that silent peers cost one timeout between them, and a 
 class Follow:
     leader: pb.PeerInfo
     address: str
-    through_tunnel: bool = False  # the address is that of another follower
+    carrier: str = ""  # the id of another follower, if the address is that one's
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class Seeker:
             leader = greeting.leadership.leader
             is_out_of_reach = isinstance(answers.get(view.address_of(leader)), Trouble)
             # Not at once: a witness may only be a moment late in seeing the leader's death.
-            if leader.id and is_out_of_reach and view.reached(self._since + view.heartbeat_seconds):
-                return Follow(leader, address, through_tunnel=True)
+            can_carry = leader.id and may_speak_for(greeting.peer.id, view.me.id) and not view.is_revoked(leader.id)
+            if can_carry and is_out_of_reach and view.reached(self._since + view.heartbeat_seconds):
+                return Follow(leader, address, carrier=greeting.peer.id)
         if any(self._holds_back(greeting) for _, greeting in others) or undecided:
             return None
         if can_lead(view.me):

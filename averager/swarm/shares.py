@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from averager import limits
 from averager.v1 import swarm_pb2 as pb
 from averager.vector import BLOCK, LARGEST_CHUNK, padded
 
 MOST_REDUCERS = 16  # so that streams grow with n, not n²
+MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
 _SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
 _SMALLEST_FRACTION = 1 / 128  # and so it does below this
 _SMALLEST_CHUNK = 64 * BLOCK
-_CHUNKS_A_SHARE = 16  # enough for the mean to start back long before the upload ends
+_CHUNKS_A_SHARE = 24  # enough for the mean to start back long before the upload ends
+_VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +71,9 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
     return {c.peer: max(0.0, level - base(c)) * width(c) for c in candidates}
 
 
-def chunk_values(shares: Sequence[pb.Share]) -> int:
+def chunk_values(shares: Sequence[pb.Share], senders: int) -> int:
     largest = max((share.stop - share.start for share in shares), default=0)
     # A lone reducer's senders idle until its first mean. With several, their links have other streams to carry.
     smallest = _SMALLEST_CHUNK * min(max(len(shares), 1), 4)
-    return min(max(padded(largest // _CHUNKS_A_SHARE), smallest), LARGEST_CHUNK)
+    wanted = min(max(largest // _CHUNKS_A_SHARE, smallest), _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
+    return padded(max(wanted, -(-shares[-1].stop // MOST_CHUNKS) if shares else 0))

@@ -26,6 +26,7 @@ _CHANGE = 1.2
 class _Bound:
     mbps: float
     seen_at: float
+    is_incidental: bool = False  # its peer could not have had a share, so a light load says nothing against it
 
 
 class Speeds:
@@ -35,6 +36,7 @@ class Speeds:
         self._schedule = Schedule()
         self._trial: Trial | None = None
         self._changed_at = 0.0
+        self._eligible: Collection[str] = ()
         self._largest_megabits = self._largest_at = 0.0
 
     def measured_mbps(self, peer: str) -> float:
@@ -43,9 +45,10 @@ class Speeds:
 
     def assumed_mbps(self, peers: Collection[pb.PeerInfo]) -> dict[str, float]:
         """A peer's hint counts until it is measured. With neither, it is taken to be like the others."""
-        measured = [self._bounds[peer.id].mbps for peer in peers if peer.id in self._bounds]
-        usual = statistics.median(measured) if measured else _ASSUMED_MBPS
-        speeds = {peer.id: self.measured_mbps(peer.id) or peer.bandwidth_mbps or usual for peer in peers}
+        bounds = {peer.id: self._bounds.get(peer.id) for peer in peers}
+        measured = {peer: bound.mbps for peer, bound in bounds.items() if bound and not bound.is_incidental}
+        usual = statistics.median(measured.values()) if measured else _ASSUMED_MBPS
+        speeds = self._eligible = {peer.id: measured.get(peer.id) or peer.bandwidth_mbps or usual for peer in peers}
         return self._trial.applied_to(speeds) if self._trial else speeds
 
     def observe(self, evidence: Evidence) -> None:
@@ -93,7 +96,10 @@ class Speeds:
     def _raise_bounds(self, evidence: Evidence) -> None:
         self.saturated = evidence.pacing
         for peer, mbps in evidence.rates_mbps.items():
-            self._bounds[peer] = _Bound(max(mbps, self.measured_mbps(peer)), evidence.ended_at)
+            is_incidental = peer not in self._eligible and (
+                peer not in self._bounds or self._bounds[peer].is_incidental
+            )
+            self._bounds[peer] = _Bound(max(mbps, self.measured_mbps(peer)), evidence.ended_at, is_incidental)
 
     def _doubt_stale_bounds(self, now: float) -> None:
         """A peer with neither trainers nor a share yields no evidence, so its bound creeps up until it has one."""

@@ -1,5 +1,6 @@
 """What a leader counts for status. No decision depends on it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,9 @@ class RunCounts:
     rounds: int = 0
     last_round_seconds: float = 0.0
     awaited_seconds: dict[str, float] = field(default_factory=dict)  # by trainer
+    clipped_rounds: Counter[str] = field(default_factory=Counter)  # by trainer
+    clipped: set[str] = field(default_factory=set)  # in the last of its largest rounds
+    largest_values: int = 0
     planned_at: dict[str, float] = field(default_factory=dict)  # of the rounds under way, by key
 
 
@@ -29,8 +33,9 @@ class Statistics:
         """Takes each run's trainers."""
         self.runs = {name: self.runs.get(name) or RunCounts() for name in runs}
         for name, counts in self.runs.items():
-            for gone in counts.awaited_seconds.keys() - runs[name]:
-                del counts.awaited_seconds[gone]
+            for by_trainer in counts.awaited_seconds, counts.clipped_rounds:
+                for gone in by_trainer.keys() - runs[name]:
+                    del by_trainer[gone]
 
     def awaited(self, run: str, trainers: Iterable[str], seconds: float) -> None:
         totals = self.runs[run].awaited_seconds
@@ -46,9 +51,13 @@ class Statistics:
         if counts is None or plan.phase == pb.PHASE_P:
             return
         counts.rounds += 1
+        if plan.reduction == pb.REDUCTION_CLIPPED:
+            counts.clipped_rounds.update(c.trainer for c in plan.contributions if c.clipped)
         if (planned_at := counts.planned_at.pop(plan.key, None)) is not None:
             counts.last_round_seconds = now - planned_at
         values = plan.shares[-1].stop if plan.shares else 0
+        if values >= counts.largest_values:  # as opposed to a loss that is averaged on the side
+            counts.largest_values, counts.clipped = values, {c.trainer for c in plan.contributions if c.clipped}
         if values >= self._shares_values or now > self._shares_at + _SHARES_SHOWN_SECONDS:
             self.shares = {share.peer: (share.stop - share.start) / values for share in plan.shares}
             self._shares_values, self._shares_at = values, now

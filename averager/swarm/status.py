@@ -37,3 +37,4 @@ def _add_leaders_view(status: pb.Status, leader: Leader) -> None:
             line = status.trainers.add(trainer=entry.trainer, peer=entry.host.info.id, waiting=leader.waiting(entry))
             line.trainer.name, line.trainer.seniority = entry.name, entry.standing.seniority
             line.awaited_seconds = counts.awaited_seconds.get(entry.id, 0.0)
+            line.clipped_rounds, line.clipped = counts.clipped_rounds[entry.id], entry.id in counts.clipped

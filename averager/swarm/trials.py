@@ -53,7 +53,8 @@ class Schedule:
         if is_news:
             self._hunches, self._doubt = _hunches(evidence), _LEAST_DOUBT
             return None
-        if self._spared and not any(evidence.fractions[peer] for peer in evidence.pacing):
+        is_settled = self._spared and not any(evidence.fractions[peer] for peer in evidence.pacing)
+        if is_settled and self._quiet < _LONGEST_PAUSE:
             return None  # the slowest links have no share left to lose
         if self._spared and self._streak >= self._doubt:
             self._streak, self._doubt = 0, min(2 * self._doubt, _LONGEST_PAUSE)
@@ -71,6 +72,6 @@ def _hunches(evidence: Evidence) -> list[Trial]:
     """That the trainers' links are alike after all, and that peers without trainers have fast ones."""
     rates, contributors = evidence.rates_mbps, evidence.contributors
     fastest = max(rates[peer] for peer in contributors)
-    slower = frozenset(peer for peer in evidence.spared or contributors if rates[peer] * _WORTH_TRYING < fastest)
+    slower = frozenset(peer for peer in contributors if rates[peer] * _WORTH_TRYING < fastest)
     helpers = frozenset(rates) - contributors
     return [trial for trial in (Trial(slower, _BOLD, fastest), Trial(helpers, _BOLD)) if trial.peers]

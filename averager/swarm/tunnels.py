@@ -10,17 +10,17 @@ _MOST_TUNNELS = 32
 
 
 class Tunnels:
-    def __init__(self, view: View, new_links: Iterator[Link], leader_address: str) -> None:
+    def __init__(self, view: View, new_links: Iterator[Link], leader_address: str, leader: str) -> None:
         self._view = view
         self._new_links = new_links
-        self._leader_address = leader_address
+        self._leader = leader_address, leader
         self._other_end: dict[Link, Link] = {}  # in both directions
 
     def open(self, link: Link, hello: pb.Hello) -> None:
-        if len(self._other_end) < 2 * _MOST_TUNNELS:
+        if link not in self._other_end and len(self._other_end) < 2 * _MOST_TUNNELS:
             onward = next(self._new_links)
             self._other_end |= {link: onward, onward: link}
-            self._view.effects.append(Dial(onward, self._leader_address))
+            self._view.effects.append(Dial(onward, *self._leader))
             hello.carrier = self._view.me.id
 
     def carry(self, link: Link, message: pb.Notice | pb.Order) -> bool:

@@ -2,10 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from averager.swarm.effects import Effect, Note, WriteOff
+from averager import limits
+from averager.identity import fold, invite_of
+from averager.swarm.effects import Effect, Note, Revoke, WriteOff
 from averager.swarm.ledger import Ledger
 from averager.v1 import swarm_pb2 as pb
 
@@ -23,7 +25,7 @@ class LostPeer:
 
 
 class View:
-    def __init__(self, me: pb.PeerInfo, silence_seconds: float) -> None:
+    def __init__(self, me: pb.PeerInfo, silence_seconds: float, is_genuine: Callable[[pb.Revocation], bool]) -> None:
         self.me = me
         self.silence_seconds = silence_seconds  # replaced by the leader's
         self.now = 0.0  # seconds spent awake: a stall of this peer's own never counts against another
@@ -35,7 +37,9 @@ class View:
         self.dialled_at: dict[str, str] = {}  # join addresses that worked, by the id that answered
         self.ledger = Ledger()
         self.failures: deque[tuple[float, str]] = deque(maxlen=_FAILURES_KEPT)  # for status
+        self.revoked: dict[str, pb.Revocation] = {}  # by name
         self.effects: list[Effect] = []
+        self._is_genuine = is_genuine
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -58,6 +62,17 @@ class View:
     def note_failure(self, text: str) -> None:
         self.failures.append((self.now, text))
         self.note(text, warning=True)
+
+    def learn(self, revocations: Iterable[pb.Revocation]) -> None:
+        for revocation in revocations:
+            if revocation.name not in self.revoked:
+                if len(self.revoked) >= limits.REVOCATIONS or not self._is_genuine(revocation):
+                    return
+                self.revoked[revocation.name] = pb.Revocation(name=revocation.name, signature=revocation.signature)
+                self.effects.append(Revoke(self.revoked[revocation.name]))
+
+    def is_revoked(self, member_id: str) -> bool:
+        return bool(self.revoked) and fold(invite_of(member_id)) in self.revoked
 
     def address_of(self, peer: pb.PeerInfo) -> str:
         """Behind port forwarding, the address that the user typed works where the advertised one may not."""
@@ -92,9 +107,9 @@ def is_reachable(peer: pb.PeerInfo) -> bool:
     return peer.reachability == pb.REACHABILITY_REACHABLE
 
 
-def succession_order(peer: pb.PeerInfo) -> tuple[bool, bool, str]:
+def succession_order(peer: pb.PeerInfo) -> tuple[bool, bool, bool, str]:
     """Depends on the peer alone, so peers with different rosters still agree on who comes first."""
-    return not is_reachable(peer), not peer.standalone, peer.id
+    return not is_reachable(peer), bool(invite_of(peer.id)), not peer.standalone, peer.id
 
 
 def leads(greeting: pb.Greeting) -> bool:
@@ -103,6 +118,10 @@ def leads(greeting: pb.Greeting) -> bool:
 
 def describe(peer: pb.PeerInfo) -> str:
     return f"peer {peer.name!r} at {peer.address}" if peer.address else f"peer {peer.name!r}"
+
+
+def revoked_reason(invite: str) -> str:
+    return f"the invite for {invite!r} has been revoked. A new one needs another name"
 
 
 def list_names(names: Iterable[str], most: int = 5) -> str:

@@ -53,7 +53,7 @@ class Upload(google.protobuf.message.Message):
         """First, and once."""
     @property
     def chunk(self) -> averager.v1.tensor_pb2.Chunk:
-        """Every chunk of the share in order, or none if the peer's weight is 0."""
+        """The share in order: for each range, one chunk for each vector that the peer sends."""
     def __init__(
         self,
         *,
@@ -94,6 +94,8 @@ class TrainerStatus(google.protobuf.message.Message):
     PEER_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     AWAITED_SECONDS_FIELD_NUMBER: builtins.int
+    CLIPPED_ROUNDS_FIELD_NUMBER: builtins.int
+    CLIPPED_FIELD_NUMBER: builtins.int
     @property
     def trainer(self) -> averager.v1.swarm_pb2.Trainer:
         """As reported."""
@@ -104,6 +106,10 @@ class TrainerStatus(google.protobuf.message.Message):
         """What its offers wait for."""
     awaited_seconds: builtins.float
     """Total time that others have waited for it, under this leader."""
+    clipped_rounds: builtins.int
+    """Rounds in which its norm or weight was capped, under this leader."""
+    clipped: builtins.bool
+    """Whether its latest was one of them."""
     def __init__(
         self,
         *,
@@ -111,9 +117,11 @@ class TrainerStatus(google.protobuf.message.Message):
         peer: builtins.str = ...,
         waiting: collections.abc.Iterable[averager.v1.swarm_pb2.Waiting] | None = ...,
         awaited_seconds: builtins.float = ...,
+        clipped_rounds: builtins.int = ...,
+        clipped: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["trainer", b"trainer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["awaited_seconds", b"awaited_seconds", "peer", b"peer", "trainer", b"trainer", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["awaited_seconds", b"awaited_seconds", "clipped", b"clipped", "clipped_rounds", b"clipped_rounds", "peer", b"peer", "trainer", b"trainer", "waiting", b"waiting"]) -> None: ...
 
 global___TrainerStatus = TrainerStatus
 

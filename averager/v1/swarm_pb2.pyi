@@ -68,6 +68,30 @@ PHASE_Q: Phase.ValueType  # 2
 """PowerSGD's Q factors and the dense rest, from the trainers of one P phase."""
 global___Phase = Phase
 
+class _Reduction:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ReductionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Reduction.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    REDUCTION_MEAN: _Reduction.ValueType  # 0
+    """The weighted mean."""
+    REDUCTION_CLIPPED: _Reduction.ValueType  # 1
+    """The same, with each norm and weight capped relative to the round's median."""
+    REDUCTION_MEDIAN: _Reduction.ValueType  # 2
+    """The median of each value, without weights."""
+
+class Reduction(_Reduction, metaclass=_ReductionEnumTypeWrapper):
+    """How the contributions to a round become one."""
+
+REDUCTION_MEAN: Reduction.ValueType  # 0
+"""The weighted mean."""
+REDUCTION_CLIPPED: Reduction.ValueType  # 1
+"""The same, with each norm and weight capped relative to the round's median."""
+REDUCTION_MEDIAN: Reduction.ValueType  # 2
+"""The median of each value, without weights."""
+global___Reduction = Reduction
+
 class _OfferState:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -139,7 +163,7 @@ class _FaultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     FAULT_RUN_ENDED: _Fault.ValueType  # 5
     """Too many trainers have left cleanly."""
     FAULT_AUTH: _Fault.ValueType  # 6
-    """The secret does not match the swarm's."""
+    """The secret or invite is not good for this swarm."""
     FAULT_TENSOR: _Fault.ValueType  # 7
     """Its tensors could not be read."""
     FAULT_BEHIND: _Fault.ValueType  # 8
@@ -161,7 +185,7 @@ FAULT_SKIPPED: Fault.ValueType  # 4
 FAULT_RUN_ENDED: Fault.ValueType  # 5
 """Too many trainers have left cleanly."""
 FAULT_AUTH: Fault.ValueType  # 6
-"""The secret does not match the swarm's."""
+"""The secret or invite is not good for this swarm."""
 FAULT_TENSOR: Fault.ValueType  # 7
 """Its tensors could not be read."""
 FAULT_BEHIND: Fault.ValueType  # 8
@@ -182,9 +206,9 @@ class PeerInfo(google.protobuf.message.Message):
     REACHABILITY_FIELD_NUMBER: builtins.int
     UNREACHABLE_REASON_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """Random, and new at each start."""
+    """Random, and new at each start. On an invite it ends in "@" and the invite's name."""
     name: builtins.str
-    """For people. Not unique."""
+    """For people. Not unique. On an invite it begins with the invite's name and "/"."""
     address: builtins.str
     """"host:port"; empty if the peer does not listen."""
     standalone: builtins.bool
@@ -239,6 +263,28 @@ class Leadership(google.protobuf.message.Message):
 global___Leadership = Leadership
 
 @typing_extensions.final
+class Revocation(google.protobuf.message.Message):
+    """The end of every invite that has this name. Anyone may pass it on, and only the secret can make one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """In lower case, as docs/protocol.md describes."""
+    signature: builtins.bytes
+    """By the swarm's authority."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        signature: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["name", b"name", "signature", b"signature"]) -> None: ...
+
+global___Revocation = Revocation
+
+@typing_extensions.final
 class Greeting(google.protobuf.message.Message):
     """A peer's introduction, both as the question and as the answer."""
 
@@ -250,6 +296,7 @@ class Greeting(google.protobuf.message.Message):
     LEADERSHIP_FIELD_NUMBER: builtins.int
     CANNOT_DIAL_YOU_FIELD_NUMBER: builtins.int
     CALLEE_FIELD_NUMBER: builtins.int
+    REVOCATIONS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The newest protocol version that the sender speaks."""
     oldest_version: builtins.int
@@ -264,6 +311,9 @@ class Greeting(google.protobuf.message.Message):
     """In an answer: the sender's own calls to the caller fail."""
     callee: builtins.str
     """In a question: the id of the peer it is meant for, if it is meant for one."""
+    @property
+    def revocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Revocation]:
+        """All that the sender knows. A caller whose invite is revoked is told that, the versions, and nothing else."""
     def __init__(
         self,
         *,
@@ -273,9 +323,10 @@ class Greeting(google.protobuf.message.Message):
         leadership: global___Leadership | None = ...,
         cannot_dial_you: builtins.bool = ...,
         callee: builtins.str = ...,
+        revocations: collections.abc.Iterable[global___Revocation] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["leadership", b"leadership", "peer", b"peer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["callee", b"callee", "cannot_dial_you", b"cannot_dial_you", "leadership", b"leadership", "oldest_version", b"oldest_version", "peer", b"peer", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["callee", b"callee", "cannot_dial_you", b"cannot_dial_you", "leadership", b"leadership", "oldest_version", b"oldest_version", "peer", b"peer", "revocations", b"revocations", "version", b"version"]) -> None: ...
 
 global___Greeting = Greeting
 
@@ -354,7 +405,7 @@ class Trainer(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """Random, and new at each start."""
+    """Formed as a peer's is."""
     run: builtins.str
     """The run that it belongs to."""
     name: builtins.str
@@ -418,6 +469,8 @@ class Offer(google.protobuf.message.Message):
     EXACT_VALUES_FIELD_NUMBER: builtins.int
     TERMS_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    REDUCTION_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     key: builtins.str
@@ -449,6 +502,10 @@ class Offer(google.protobuf.message.Message):
     @property
     def step(self) -> averager.v1.training_pb2.Step:
         """Set when the round is an optimizer's step."""
+    reduction: global___Reduction.ValueType
+    """Equal across a round."""
+    norm: builtins.float
+    """With REDUCTION_CLIPPED: of the vector, less its exact values. Reducers check it."""
     def __init__(
         self,
         *,
@@ -467,9 +524,11 @@ class Offer(google.protobuf.message.Message):
         exact_values: builtins.int = ...,
         terms: builtins.str = ...,
         step: averager.v1.training_pb2.Step | None = ...,
+        reduction: global___Reduction.ValueType = ...,
+        norm: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["basis", b"basis", "digest", b"digest", "exact_values", b"exact_values", "failures", b"failures", "key", b"key", "phase", b"phase", "rank", b"rank", "serial", b"serial", "state", b"state", "step", b"step", "terms", b"terms", "trainer", b"trainer", "values", b"values", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["basis", b"basis", "digest", b"digest", "exact_values", b"exact_values", "failures", b"failures", "key", b"key", "norm", b"norm", "phase", b"phase", "rank", b"rank", "reduction", b"reduction", "serial", b"serial", "state", b"state", "step", b"step", "terms", b"terms", "trainer", b"trainer", "values", b"values", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
 
 global___Offer = Offer
 
@@ -486,6 +545,9 @@ class Contribution(google.protobuf.message.Message):
     WEIGHT_FIELD_NUMBER: builtins.int
     WIRE_DTYPE_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
+    FACTOR_FIELD_NUMBER: builtins.int
+    CLIPPED_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     name: builtins.str
@@ -500,6 +562,12 @@ class Contribution(google.protobuf.message.Message):
     """As offered."""
     failures: builtins.int
     """As offered."""
+    norm: builtins.float
+    """As offered."""
+    factor: builtins.float
+    """With REDUCTION_CLIPPED: what its values are multiplied by in the sum."""
+    clipped: builtins.bool
+    """Whether a cap has lowered that factor."""
     def __init__(
         self,
         *,
@@ -510,8 +578,11 @@ class Contribution(google.protobuf.message.Message):
         weight: builtins.float = ...,
         wire_dtype: averager.v1.tensor_pb2.Dtype.ValueType = ...,
         failures: builtins.int = ...,
+        norm: builtins.float = ...,
+        factor: builtins.float = ...,
+        clipped: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["failures", b"failures", "name", b"name", "peer", b"peer", "serial", b"serial", "trainer", b"trainer", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["clipped", b"clipped", "factor", b"factor", "failures", b"failures", "name", b"name", "norm", b"norm", "peer", b"peer", "serial", b"serial", "trainer", b"trainer", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
 
 global___Contribution = Contribution
 
@@ -558,6 +629,7 @@ class Plan(google.protobuf.message.Message):
     RESULT_DTYPE_FIELD_NUMBER: builtins.int
     EXACT_VALUES_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    REDUCTION_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """"TERM.COUNT.LEADER": unique, so a stale message matches nothing."""
     run: builtins.str
@@ -583,6 +655,8 @@ class Plan(google.protobuf.message.Message):
     @property
     def step(self) -> averager.v1.training_pb2.Step:
         """The offers' steps, combined."""
+    reduction: global___Reduction.ValueType
+    """As offered. But for the mean, each trainer's values travel apart."""
     def __init__(
         self,
         *,
@@ -597,9 +671,10 @@ class Plan(google.protobuf.message.Message):
         result_dtype: averager.v1.tensor_pb2.Dtype.ValueType = ...,
         exact_values: builtins.int = ...,
         step: averager.v1.training_pb2.Step | None = ...,
+        reduction: global___Reduction.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "key", b"key", "phase", b"phase", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "key", b"key", "phase", b"phase", "reduction", b"reduction", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
 
 global___Plan = Plan
 
@@ -644,6 +719,9 @@ class Progress(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     REDUCER_FIELD_NUMBER: builtins.int
     FLOWS_FIELD_NUMBER: builtins.int
+    BAD_SENDER_FIELD_NUMBER: builtins.int
+    BAD_REDUCER_FIELD_NUMBER: builtins.int
+    NORMS_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """As in the plan."""
     stage: global___Stage.ValueType
@@ -655,6 +733,13 @@ class Progress(google.protobuf.message.Message):
     @property
     def flows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Flow]:
         """While exchanging: the incoming streams."""
+    bad_sender: builtins.str
+    """If it failed on an upload that was malformed or not finite: whose."""
+    bad_reducer: builtins.str
+    """If it failed on such a mean: whose."""
+    @property
+    def norms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """With REDUCTION_CLIPPED, once this peer's share is reduced: the norm there of each contribution that has weight."""
     def __init__(
         self,
         *,
@@ -663,8 +748,11 @@ class Progress(google.protobuf.message.Message):
         reason: builtins.str = ...,
         reducer: builtins.str = ...,
         flows: collections.abc.Iterable[global___Flow] | None = ...,
+        bad_sender: builtins.str = ...,
+        bad_reducer: builtins.str = ...,
+        norms: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "flows", b"flows", "reason", b"reason", "reducer", b"reducer", "stage", b"stage"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "bad_reducer", b"bad_reducer", "bad_sender", b"bad_sender", "flows", b"flows", "norms", b"norms", "reason", b"reason", "reducer", b"reducer", "stage", b"stage"]) -> None: ...
 
 global___Progress = Progress
 
@@ -814,6 +902,7 @@ class Notice(google.protobuf.message.Message):
     MANIFEST_FIELD_NUMBER: builtins.int
     RIVAL_FIELD_NUMBER: builtins.int
     FAREWELL_FIELD_NUMBER: builtins.int
+    REVOCATION_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
         """First, and once."""
@@ -829,6 +918,9 @@ class Notice(google.protobuf.message.Message):
     @property
     def farewell(self) -> global___Farewell:
         """Last."""
+    @property
+    def revocation(self) -> global___Revocation:
+        """One that the leader's roster lacks."""
     def __init__(
         self,
         *,
@@ -837,10 +929,11 @@ class Notice(google.protobuf.message.Message):
         manifest: averager.v1.tensor_pb2.ManifestPage | None = ...,
         rival: global___Leadership | None = ...,
         farewell: global___Farewell | None = ...,
+        revocation: global___Revocation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "rival", b"rival"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "rival", b"rival"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["hello", "report", "manifest", "rival", "farewell"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "revocation", b"revocation", "rival", b"rival"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "revocation", b"revocation", "rival", b"rival"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["hello", "report", "manifest", "rival", "farewell", "revocation"] | None: ...
 
 global___Notice = Notice
 
@@ -853,6 +946,7 @@ class Roster(google.protobuf.message.Message):
     LEADERSHIP_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     SILENCE_SECONDS_FIELD_NUMBER: builtins.int
+    REVOCATIONS_FIELD_NUMBER: builtins.int
     @property
     def leadership(self) -> global___Leadership:
         """The sender."""
@@ -861,15 +955,19 @@ class Roster(google.protobuf.message.Message):
         """In the line of succession, the leader included."""
     silence_seconds: builtins.float
     """The leader's silence limit, which holds for the whole swarm."""
+    @property
+    def revocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Revocation]:
+        """All that the leader knows."""
     def __init__(
         self,
         *,
         leadership: global___Leadership | None = ...,
         peers: collections.abc.Iterable[global___PeerInfo] | None = ...,
         silence_seconds: builtins.float = ...,
+        revocations: collections.abc.Iterable[global___Revocation] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["leadership", b"leadership"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["leadership", b"leadership", "peers", b"peers", "silence_seconds", b"silence_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["leadership", b"leadership", "peers", b"peers", "revocations", b"revocations", "silence_seconds", b"silence_seconds"]) -> None: ...
 
 global___Roster = Roster
 
@@ -1028,6 +1126,7 @@ class Order(google.protobuf.message.Message):
     REDIRECT_FIELD_NUMBER: builtins.int
     FAREWELL_FIELD_NUMBER: builtins.int
     WISH_FIELD_NUMBER: builtins.int
+    REJECTION_FIELD_NUMBER: builtins.int
     @property
     def roster(self) -> global___Roster:
         """First, and on every change."""
@@ -1060,6 +1159,8 @@ class Order(google.protobuf.message.Message):
     @property
     def wish(self) -> averager.v1.training_pb2.Wish:
         """Pass this to the donor, and its parcels to the leader's Give."""
+    rejection: builtins.str
+    """First and last: the swarm has no room for this peer, in words."""
     def __init__(
         self,
         *,
@@ -1074,9 +1175,10 @@ class Order(google.protobuf.message.Message):
         redirect: global___Leadership | None = ...,
         farewell: global___Farewell | None = ...,
         wish: averager.v1.training_pb2.Wish | None = ...,
+        rejection: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish", "rejection"] | None: ...
 
 global___Order = Order

@@ -138,13 +138,14 @@ global___Submission = Submission
 
 @typing_extensions.final
 class Answer(google.protobuf.message.Message):
-    """To a trainer: either one refusal, or `committed` and then the mean's chunks in order."""
+    """To a trainer: `welcome`, and after its upload either one refusal, or `committed` and then the mean's chunks in order."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REFUSAL_FIELD_NUMBER: builtins.int
     COMMITTED_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
+    WELCOME_FIELD_NUMBER: builtins.int
     @property
     def refusal(self) -> averager.v1.swarm_pb2.Refusal:
         """There will be no round for this offer."""
@@ -154,16 +155,20 @@ class Answer(google.protobuf.message.Message):
     @property
     def chunk(self) -> averager.v1.tensor_pb2.Chunk:
         """The same bytes that every other trainer gets."""
+    @property
+    def welcome(self) -> averager.v1.swarm_pb2.Heartbeat:
+        """There is room for the upload. A status that refuses one may be lost once it has begun."""
     def __init__(
         self,
         *,
         refusal: averager.v1.swarm_pb2.Refusal | None = ...,
         committed: averager.v1.swarm_pb2.Plan | None = ...,
         chunk: averager.v1.tensor_pb2.Chunk | None = ...,
+        welcome: averager.v1.swarm_pb2.Heartbeat | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "committed", b"committed", "kind", b"kind", "refusal", b"refusal"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "committed", b"committed", "kind", b"kind", "refusal", b"refusal"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["refusal", "committed", "chunk"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "committed", b"committed", "kind", b"kind", "refusal", b"refusal", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "committed", b"committed", "kind", b"kind", "refusal", b"refusal", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["refusal", "committed", "chunk", "welcome"] | None: ...
 
 global___Answer = Answer
 

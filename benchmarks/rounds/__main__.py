@@ -3,16 +3,19 @@
 import argparse
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 from rich.console import Console
 
 from benchmarks import hosts
 from benchmarks.rounds import report
-from benchmarks.rounds.measure import MeasurementError, measure
+from benchmarks.rounds.fleet import MeasurementError
+from benchmarks.rounds.measure import measure
 from benchmarks.rounds.rows import ROWS
+from benchmarks.rounds.studies import STUDIES
 from benchmarks.rounds.systems import OURS, SYSTEMS
 
-TABLE_WIDTH = 140
+TABLE_WIDTH = 160
 
 
 def main() -> None:
@@ -22,6 +25,7 @@ def main() -> None:
     plan = [
         (ROWS[name], system)
         for name in options.rows
+        if name in ROWS
         for system in (OURS, *ROWS[name].rivals)
         if system in options.systems
     ]
@@ -35,7 +39,14 @@ def main() -> None:
         except MeasurementError as error:
             print(error, file=sys.stderr)
             failed = True
-    Console(width=TABLE_WIDTH).print(report.table(results))
+    if results:
+        Console(width=TABLE_WIDTH).print(report.table(results))
+    if options.plot:
+        from benchmarks.rounds.plot import plot
+
+        plot(results, options.plot)
+    for name in STUDIES.keys() & options.rows:
+        STUDIES[name]()
     sys.exit(failed)
 
 
@@ -46,7 +57,16 @@ def _parse_options() -> argparse.Namespace:
         epilog="rows:\n" + "\n".join(f"  {row.name:<12}{row.title}" for row in ROWS.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help="default: all")
+    names = [*ROWS, *STUDIES]
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        choices=names,
+        default=names,
+        metavar="ROW",
+        help=f"default: all, and the studies {' and '.join(STUDIES)}",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the rows that have a rival")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="default: all")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default: %(default)s)")
     options = parser.parse_args()

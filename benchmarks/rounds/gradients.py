@@ -12,6 +12,8 @@ RANK = 4
 
 def transformer_shapes(values: int, layers: int) -> list[Shape]:
     """About `values` in all: three quarters in the layers, and a vocabulary that takes up the rest."""
+    if not layers:
+        return [(math.isqrt(values), math.isqrt(values))]
     width = 8 * max(1, round(math.sqrt(0.75 * values / (12 * layers)) / 8))
     norm: list[Shape] = [(width,), (width,)]
     attention = [*norm, *_linear(width, 3 * width), *_linear(width, width)]

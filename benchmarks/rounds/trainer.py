@@ -4,9 +4,11 @@ import importlib
 import sys
 import time
 from multiprocessing.connection import Connection
+from typing import Any
 
 from benchmarks.rounds.gradients import Gradients, transformer_shapes
 from benchmarks.rounds.memory import PeakMemory
+from benchmarks.rounds.overlap import Overlap, measure_overlap
 from benchmarks.rounds.systems import Average, Seat
 
 
@@ -34,6 +36,14 @@ class Trainer:
 
     def extra_memory_bytes(self) -> int:
         return self._memory.extra_bytes()
+
+    # For Averager alone.
+
+    def peers(self) -> list[dict[str, Any]]:
+        return sorted(self._average.averager.status()["peers"], key=lambda peer: peer["address"])
+
+    def overlap(self) -> Overlap:
+        return measure_overlap(self._average.averager, self._gradients.tensors)
 
 
 def main(pipe: Connection) -> None:

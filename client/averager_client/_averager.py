@@ -11,12 +11,14 @@ from typing import Any, Self
 
 import torch
 
+from averager import limits
 from averager.address import parse_destination
-from averager.compression.setting import parse_compression
+from averager.compression.setting import parse_compression, parse_reduction
 from averager.errors import ConfigError, NonFiniteError, RunEnded
+from averager.identity import name_prefix, new_id
 from averager.monitor.report import status_report
 from averager.peer.attachment import LINGER_SECONDS
-from averager.peer.peer import new_id
+from averager.rpc.access import invite_in
 from averager.settings import parse_count, parse_name, parse_number, peer_settings, require_protection
 from averager.v1 import swarm_pb2 as pb
 from averager_client import _background, _checkpoint, _connect
@@ -28,7 +30,6 @@ from averager_client._trainer import OPTIMIZER_KEY, Arrival, Trainer
 from averager_client._waiting import Deadline
 
 _KEYS_KEPT = 1024
-_LIGHTEST, _HEAVIEST = 1e-15, 1e15  # so that the ratio of two weights fits float32
 
 
 class Averager:
@@ -38,10 +39,11 @@ class Averager:
         run: Trainers with the same run name average together.
         name: Shown to others. It defaults to the host's name, and is made unique on a clash.
         compression: "fp32" (or "none"), "fp16", "bf16", "int8", "powersgd:RANK", or that with "+fp16" or "+bf16".
+        reduction: "mean", or against bad gradients "clipped" or "median". Equal across a run.
         min_trainers: No round takes place with fewer.
         patience: Seconds that a round waits for the rest, once `min_trainers` are ready.
         timeout: The default bound on every call, in seconds.
-        secret: Shared by the whole swarm, and needed beyond loopback. It defaults to `AVERAGER_SECRET`.
+        secret: The swarm's secret or an invite, needed beyond loopback. It defaults to `AVERAGER_SECRET`.
         insecure: Allows going beyond loopback without a secret.
         peer: "host:port" of an `averager serve`. Without it a peer is embedded, which the rest configure.
         join: Any peers of the swarm: one address, a comma-separated string, or a list.
@@ -57,6 +59,7 @@ class Averager:
         *,
         name: str | None = None,
         compression: str = "fp32",
+        reduction: str = "mean",
         min_trainers: int = 2,
         patience: float = 10.0,
         timeout: float | None = None,
@@ -79,14 +82,16 @@ class Averager:
         if peer is not None and (given := [option for option, value in own.items() if value]):
             raise ConfigError(f"{given[0]} configures an embedded peer. With peer=, give it to `averager serve`.")
         settings = peer_settings(name=name, secret=secret, insecure=insecure, **own)  # type: ignore[arg-type]
+        invite = invite_in(settings.secret)
         trainer = pb.Trainer(
-            id=new_id(),
+            id=new_id(invite),
             run=parse_name(run, "run"),
-            name=settings.name,
+            name=name_prefix(invite) + settings.name,
             min_trainers=parse_count(min_trainers, "min_trainers"),
             patience_seconds=parse_number(patience, "patience", 0),
         )
         codec = parse_compression(compression)
+        rule = parse_reduction(reduction, codec)
         timeout_seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
         self._seed = secrets.randbits(31)
         self._sequences: dict[str, Sequence] = {}
@@ -99,7 +104,7 @@ class Averager:
             address = parse_destination(peer, "peer")
             require_protection(address, settings.secret, insecure)
             connection = _background.run(_connect.attach(address, settings.secret, trainer))
-        self._trainer = Trainer(connection, codec, timeout_seconds)
+        self._trainer = Trainer(connection, codec, rule, timeout_seconds)
         self._attachment = connection.attachment
         atexit.register(self._close_at_exit)
 
@@ -255,7 +260,7 @@ def _write(arrival: Arrival, inputs: Inputs) -> RoundResult:
 
 
 def _parse_weight(weight: object) -> float:
-    number = parse_number(weight, "weight", 0, _HEAVIEST)
-    if 0 < number < _LIGHTEST:
-        raise ConfigError(f"weight must be 0 or at least {_LIGHTEST:g}, found {weight!r}.")
+    number = parse_number(weight, "weight", 0, limits.WEIGHT)
+    if 0 < number < 1 / limits.WEIGHT:
+        raise ConfigError(f"weight must be 0 or at least {1 / limits.WEIGHT:g}, found {weight!r}.")
     return number

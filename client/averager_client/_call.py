@@ -2,25 +2,15 @@
 
 from collections.abc import Sequence
 
-from averager import errors
-from averager.compression.vectors import TensorVector
-from averager.peer.attachment import Attachment
+from averager import errors, limits
+from averager.compression.vectors import TensorVector, norm_before
+from averager.peer.attachment import Attachment, error_for
 from averager.peer.rounds import Mean
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
 from averager.vector import encoded_size
 from averager_client import _background
 from averager_client._waiting import Deadline
-
-_ERRORS: dict[int, type[errors.AveragerError]] = {
-    pb.FAULT_MISMATCH: errors.MismatchError,
-    pb.FAULT_NO_WEIGHT: errors.NoWeight,
-    pb.FAULT_START_AGAIN: errors.StartAgain,
-    pb.FAULT_RUN_ENDED: errors.RunEnded,
-    pb.FAULT_AUTH: errors.AuthError,
-    pb.FAULT_TENSOR: errors.TensorError,
-    pb.FAULT_BEHIND: errors.Behind,
-}
 
 
 class Call:
@@ -40,6 +30,10 @@ class Call:
         """`offer` holds what is particular to this phase."""
         offer.MergeFrom(self.offer)
         offer.values = len(vector)
+        if offer.values > limits.VALUES:
+            raise errors.TensorError(f"A round may have {limits.VALUES:,} values, found {offer.values:,}.")
+        if offer.reduction == pb.REDUCTION_CLIPPED and offer.weight:
+            offer.norm = norm_before(vector, offer.values - offer.exact_values)
         is_last = offer.phase != pb.PHASE_P
         self._offered = True
         future = _background.submit(self._attachment.contribute(offer, manifest, vector))
@@ -53,7 +47,7 @@ class Call:
             raise errors.PeerError("The Averager was closed while this call was waiting.")
         self._offered = isinstance(outcome, Mean) and not is_last
         if not isinstance(outcome, Mean):
-            raise _ERRORS.get(outcome.fault, errors.PeerError)(outcome.reason)
+            raise error_for(outcome)
         self.bytes_sent += outcome.bytes_sent
         self.encoded_bytes += encoded_size(len(vector) - offer.exact_values, offer.wire_dtype) + 4 * offer.exact_values
         self.offer.failures = next(c.failures for c in outcome.plan.contributions if c.trainer == offer.trainer)

@@ -8,8 +8,8 @@ from typing import Any
 from averager.address import Address
 from averager.peer.attachment import Attachment
 from averager.peer.peer import Peer
+from averager.rpc.access import credentials_for
 from averager.rpc.dialer import Dialer
-from averager.rpc.tls import issue_credentials
 from averager.settings import PeerSettings
 from averager.v1 import swarm_pb2 as pb
 from averager_client._presence import Presence
@@ -29,7 +29,7 @@ async def embed(settings: PeerSettings, trainer: pb.Trainer) -> Connection:
 
 
 async def attach(address: Address, secret: str | None, trainer: pb.Trainer) -> Connection:
-    credentials = await asyncio.to_thread(issue_credentials, secret, trainer.id) if secret else None
+    credentials = await asyncio.to_thread(credentials_for, secret, trainer.id)
     presence = Presence(Dialer(credentials), str(address), trainer)
     await presence.start()
     attachment = RemoteAttachment(presence)

@@ -1,6 +1,7 @@
 """The caller's tensors and arrays: checked, named, and seen as torch tensors."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -79,14 +80,29 @@ def require_finite(tensors: Mapping[str, torch.Tensor], what: str = "Tensor") ->
     for name, tensor in tensors.items():
         if tensor.numel():
             names.setdefault((tensor.device, tensor.dtype), []).append(name)
-    for group in names.values():
-        extremes = torch.stack([extreme for name in group for extreme in torch.aminmax(tensors[name])]).tolist()
-        for index, extreme in enumerate(extremes):
-            if not abs(extreme) <= LARGEST_VALUE:
-                raise NonFiniteError(
-                    f"{what} {group[index // 2]!r} holds {extreme}, and values must be finite in float32. "
-                    "Nothing was sent, and the others go on without this contribution."
-                )
+    for (_, dtype), group in names.items():
+        # A sum of squares is the quickest pass there is, and only one that overflows needs a closer look.
+        norms = (
+            torch.stack(torch._foreach_norm([tensors[name] for name in group])).tolist()
+            if dtype == torch.float32
+            else None
+        )
+        suspects = (
+            group if norms is None else [name for name, norm in zip(group, norms, strict=True) if not norm < math.inf]
+        )
+        _require_in_range({name: tensors[name] for name in suspects}, what)
+
+
+def _require_in_range(tensors: Mapping[str, torch.Tensor], what: str) -> None:
+    extremes = (
+        torch.stack([extreme for t in tensors.values() for extreme in torch.aminmax(t)]).tolist() if tensors else []
+    )
+    for index, extreme in enumerate(extremes):
+        if not abs(extreme) <= LARGEST_VALUE:
+            raise NonFiniteError(
+                f"{what} {list(tensors)[index // 2]!r} holds {extreme}, and values must be finite in float32. "
+                "Nothing was sent, and the others go on without this contribution."
+            )
 
 
 def _named(given: Tensors) -> list[tuple[str, object]]:

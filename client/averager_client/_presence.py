@@ -7,33 +7,39 @@ from contextlib import suppress
 
 import grpc
 
-from averager.errors import AuthError, AveragerError, PeerError
+from averager.errors import AuthError, AveragerError, PeerError, ProtocolError
 from averager.peer.attachment import LINGER_SECONDS
 from averager.peer.pipes import Pipe, pull, push
 from averager.peer.trainer_service import SLOWEST_REDIAL_SECONDS
 from averager.rpc.dialer import Dialer
-from averager.rpc.streams import Call, StreamClosed
+from averager.rpc.streams import REFUSALS, Call, StreamClosed
 from averager.settings import DEFAULT_SILENCE_SECONDS
+from averager.swarm.checks import check_silence
 from averager.swarm.contacts import Cause, Trouble
 from averager.swarm.ledger import Ledger
 from averager.swarm.view import HEARTBEATS_PER_SILENCE
 from averager.tasks import Signal, Silence, Tasks, wait_briefly
-from averager.v1 import peer_pb2_grpc, swarm_pb2, trainer_pb2_grpc
+from averager.v1 import swarm_pb2
 from averager.v1 import trainer_pb2 as pb
 from averager.v1.training_pb2 import Wish
 
 logger = logging.getLogger("averager")
 
-_FATAL: dict[Cause, type[AveragerError]] = {Cause.SECRET: AuthError, Cause.VERSION: PeerError}
+_FATAL: dict[Cause, type[AveragerError]] = {
+    Cause.SECRET: AuthError,
+    Cause.INVITE: AuthError,
+    Cause.VERSION: PeerError,
+    Cause.LIMIT: PeerError,
+}
 
 
 class Session:
     """One spell of being attached. Chunks have a connection of their own, so heartbeats never queue behind them."""
 
     def __init__(self, control: grpc.aio.Channel, bulk: grpc.aio.Channel) -> None:
-        self.control = trainer_pb2_grpc.TrainerServiceStub(control)
-        self.bulk = trainer_pb2_grpc.TrainerServiceStub(bulk)
-        self.peer = peer_pb2_grpc.PeerServiceStub(control)
+        self.control = control
+        self.bulk = bulk
+        self.refusal: Trouble | None = None
         self.silence = Silence()
         self.silence_seconds = DEFAULT_SILENCE_SECONDS
         self.is_live = False
@@ -53,6 +59,7 @@ class Presence:
         self.changed = Signal()
         self._dialer = dialer
         self._address = address
+        self._peer_id = ""
         self._session: Session | None = None
         self._failure: Trouble | None = None
         self._news = asyncio.Event()  # the trainer's state has changed
@@ -89,13 +96,16 @@ class Presence:
 
     def pull(self, wish: Wish) -> Pipe:
         pipe = Pipe(self._silence_seconds)
-        self._transfers.spawn(pull(self._dialer, self._address, wish, pipe))
+        self._transfers.spawn(pull(self._channel(), wish, pipe))
         return pipe
 
     def push(self, ticket: str) -> Pipe:
         pipe = Pipe(self._silence_seconds)
-        self._transfers.spawn(push(self._dialer, self._address, ticket, pipe))
+        self._transfers.spawn(push(self._channel(), ticket, pipe))
         return pipe
+
+    def _channel(self) -> grpc.aio.Channel:
+        return self._dialer.channel(self._address, self._peer_id)
 
     @property
     def _silence_seconds(self) -> float:
@@ -115,8 +125,9 @@ class Presence:
         while not self.trainer.leaving:
             answer = await self._dialer.greet(self._address, None, DEFAULT_SILENCE_SECONDS / 2)
             if not isinstance(answer, Trouble):
-                await self._attach()
-                answer, pause = Trouble(Cause.PORT, "the connection was lost"), 0.05
+                self._peer_id = answer.peer.id
+                refusal = await self._attach()
+                answer, pause = refusal or Trouble(Cause.PORT, "the connection was lost"), pause if refusal else 0.05
             if self.trainer.leaving:
                 return
             self.trouble = f"cannot reach the peer at {self._address}: {answer.reason}"
@@ -127,13 +138,11 @@ class Presence:
             await asyncio.sleep(pause)
             pause = min(2 * pause, SLOWEST_REDIAL_SECONDS)
 
-    async def _attach(self) -> None:
-        async with (
-            self._dialer.channel(self._address) as control,
-            self._dialer.channel(self._address) as bulk,
-        ):
+    async def _attach(self) -> Trouble | None:
+        """Returns at the session's end, with the peer's reason if it gave one."""
+        async with self._channel() as control, self._channel() as bulk:
             session = self._session = Session(control, bulk)
-            call: Call[pb.Presence, pb.Attached] = Call(session.control.Attach())
+            call = Call(control, "TrainerService/Attach")
             self._tasks.spawn(self._listen(call, session))
             speaker = self._tasks.spawn(self._speak(call, session))
             try:
@@ -141,8 +150,9 @@ class Presence:
             finally:
                 session.end()
                 speaker.cancel()
+        return session.refusal
 
-    async def _speak(self, call: Call[pb.Presence, pb.Attached], session: Session) -> None:
+    async def _speak(self, call: Call, session: Session) -> None:
         with suppress(StreamClosed):
             await call.send(pb.Presence(trainer=self.trainer, ledger=self.ledger))
             while True:
@@ -152,19 +162,29 @@ class Presence:
                     return
                 await call.send(pb.Presence(trainer=self.trainer))
 
-    async def _listen(self, call: Call[pb.Presence, pb.Attached], session: Session) -> None:
-        with suppress(StreamClosed):
-            while (attached := await call.receive()) is not None and not session.silence.is_stopped:
-                session.silence.heard()
-                if attached.silence_seconds != session.silence_seconds:
-                    session.silence_seconds = attached.silence_seconds
-                    self._news.set()
-                self.trainer.name, self.trainer.seniority = attached.trainer.name, attached.trainer.seniority
-                self.join_address = attached.address
-                self.reasons = {waiting.key: waiting.reason for waiting in attached.waiting}
-                session.is_live, self.trouble, self._failure = True, "", None
-                self.changed.notify()
+    async def _listen(self, call: Call, session: Session) -> None:
+        try:
+            while (attached := await call.receive(pb.Attached)) is not None and not session.silence.is_stopped:
+                self._take_in(attached, session)
+        except StreamClosed as error:
+            if error.code in REFUSALS:
+                is_denied = error.code == grpc.StatusCode.PERMISSION_DENIED
+                session.refusal = Trouble(Cause.INVITE if is_denied else Cause.LIMIT, str(error))
+        except ProtocolError as error:
+            logger.warning("Hanging up on the peer at %s: %s.", self._address, error)
         session.end()
+
+    def _take_in(self, attached: pb.Attached, session: Session) -> None:
+        check_silence(attached.silence_seconds)
+        session.silence.heard()
+        if attached.silence_seconds != session.silence_seconds:
+            session.silence_seconds = attached.silence_seconds
+            self._news.set()
+        self.trainer.name, self.trainer.seniority = attached.trainer.name, attached.trainer.seniority
+        self.join_address = attached.address
+        self.reasons = {waiting.key: waiting.reason for waiting in attached.waiting}
+        session.is_live, self.trouble, self._failure = True, "", None
+        self.changed.notify()
 
     def _raise_if_shut_out(self) -> None:
         if self._failure and (error := _FATAL.get(self._failure.cause)):

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
-from averager.compression.codecs import Encoded, encode
+from averager.compression.codecs import Encoded
+from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source
-from averager.errors import PeerError, ProtocolError, TensorError
+from averager.errors import NonFiniteChunk, NonFiniteError, PeerError, ProtocolError, TensorError
+from averager.peer.frames import pack
 from averager.peer.pipes import Pipe
 from averager.peer.rounds import Mean
-from averager.rpc.streams import Call, StreamClosed, unary
+from averager.peer.uploads import receive_values
+from averager.rpc.streams import Call, M, StreamClosed, unary
+from averager.swarm.checks import check_plan
 from averager.swarm.heads import advance
 from averager.swarm.manifests import paginate
 from averager.v1 import peer_pb2, swarm_pb2
@@ -27,7 +31,7 @@ _PROMPT_SECONDS = 1.0  # for questions whose answer a caller that has timed out 
 class _Submission:
     def __init__(self, offer: swarm_pb2.Offer) -> None:
         self.offer = offer
-        self.call: Call[pb.Submission, pb.Answer] | None = None
+        self.call: Call | None = None
         self.bytes_sent = 0
         self.uploads = 0  # whole ones
         self.withdrawn = False
@@ -74,7 +78,9 @@ class RemoteAttachment:
             submission.withdrawn = True
         if session := self._presence.current:
             try:
-                answer = await unary(session.control.Withdraw, self._name(key, serial), _PROMPT_SECONDS)
+                answer = await unary(
+                    session.control, "TrainerService/Withdraw", self._name(key, serial), pb.Withdrawal, _PROMPT_SECONDS
+                )
             except StreamClosed:
                 session.end()  # which withdraws it just as well
             else:
@@ -87,13 +93,19 @@ class RemoteAttachment:
         return withdrawal
 
     async def settle(self, key: str, serial: int) -> bool:
-        settlement: pb.Settlement | None = await self._ask("Settle", self._name(key, serial))
+        settlement = await self._ask("Settle", self._name(key, serial), pb.Settlement)
         return settlement is not None and settlement.counted
 
     async def skip(self, key: str, serial: int) -> None:
         if session := self._presence.current:
             with suppress(StreamClosed):
-                await unary(session.control.Skip, self._name(key, serial), _PROMPT_SECONDS)
+                await unary(
+                    session.control,
+                    "TrainerService/Skip",
+                    self._name(key, serial),
+                    swarm_pb2.Heartbeat,
+                    _PROMPT_SECONDS,
+                )
 
     async def pause(self, paused: bool) -> None:
         self._presence.pause(paused)
@@ -104,10 +116,8 @@ class RemoteAttachment:
     async def status(self) -> peer_pb2.Status:
         if session := self._presence.current:
             with suppress(StreamClosed):
-                status: peer_pb2.Status = await unary(
-                    session.peer.GetStatus, peer_pb2.StatusRequest(), session.silence_seconds
-                )
-                return status
+                request, seconds = peer_pb2.StatusRequest(), session.silence_seconds
+                return await unary(session.control, "PeerService/GetStatus", request, peer_pb2.Status, seconds)
         return peer_pb2.Status(troubles=[self._presence.trouble or "the peer does not answer"])
 
     async def publish(self, training: Training, *, confirm: bool) -> Tally:
@@ -115,14 +125,13 @@ class RemoteAttachment:
         if not (confirm or self._presence.current):
             return Tally()
         publication = pb.Publication(trainer=self.trainer.id, training=training, confirm=confirm)
-        tally: Tally | None = await self._ask("Publish", publication)
-        return tally or Tally()
+        return await self._ask("Publish", publication, Tally) or Tally()
 
     async def take(self, wish: Wish) -> Pipe:
         return self._presence.pull(wish)
 
     async def next_wish(self) -> tuple[Wish, Pipe]:
-        wish: Wish | None = await self._ask("NextWish", self._name("", 0))
+        wish = await self._ask("NextWish", self._name("", 0), Wish)
         if wish is None:
             raise PeerError("The trainer has left.")
         return wish, self._presence.push(wish.ticket)
@@ -135,14 +144,17 @@ class RemoteAttachment:
     async def _submit(
         self, session: Session, submission: _Submission, manifest: Sequence[TensorSpec], source: Source
     ) -> Mean | swarm_pb2.Refusal:
-        call = submission.call = Call(session.bulk.Contribute())
+        call = submission.call = Call(session.bulk, "TrainerService/Contribute")
         try:
             with suppress(StreamClosed):  # reading tells why
+                await call.send(pb.Submission(offer=submission.offer))
+            await _receive(call)  # its welcome
+            with suppress(StreamClosed):
                 await _upload(call, submission, manifest, source)
             first = await _receive(call)
             if first.HasField("refusal"):
                 return first.refusal
-            chunks = await _download(call, submission.offer.values)
+            chunks = await _download(call, submission.offer, first.committed)
         finally:
             call.cancel()
         self._presence.ledger.record(first.committed)
@@ -150,11 +162,11 @@ class RemoteAttachment:
             advance(self.trainer.training, first.committed)
         return Mean(first.committed, chunks, submission.bytes_sent)
 
-    async def _ask(self, method: str, request: object) -> Any:
+    async def _ask(self, method: str, request: Message, kind: type[M]) -> M | None:
         """Asks again in each new session until there is an answer. None once the trainer has left."""
         while session := await self._presence.session():
             try:
-                return await unary(getattr(session.control, method), request, None)
+                return await unary(session.control, f"TrainerService/{method}", request, kind)
             except StreamClosed:
                 session.end()
         return None
@@ -163,22 +175,14 @@ class RemoteAttachment:
         return pb.ContributionId(trainer=self.trainer.id, key=key, serial=serial)
 
 
-async def _upload(
-    call: Call[pb.Submission, pb.Answer],
-    submission: _Submission,
-    manifest: Sequence[TensorSpec],
-    source: Source,
-) -> None:
+async def _upload(call: Call, submission: _Submission, manifest: Sequence[TensorSpec], source: Source) -> None:
     offer = submission.offer
-    await call.send(pb.Submission(offer=offer))
     for page in paginate(offer.digest, manifest):
         await call.send(pb.Submission(manifest=page))
     exact_from = offer.values - offer.exact_values
     for start, stop in chunk_ranges(0, offer.values if offer.weight else 0, LARGEST_CHUNK, exact_from):
-        dtype = DTYPE_FLOAT32 if start >= exact_from else offer.wire_dtype
-        message, chunk = pb.Submission(), _encode(source, start, stop, dtype)
-        chunk.fill(message.chunk)
-        await call.send(message)
+        chunk = _encode(source, start, stop, DTYPE_FLOAT32 if start >= exact_from else offer.wire_dtype)
+        await call.send(pack(pb.Submission(), chunk))
         submission.bytes_sent += chunk.size_bytes
     if submission.withdrawn:
         call.cancel()  # a whole upload would be an offer, after its withdrawal
@@ -189,24 +193,30 @@ async def _upload(
 
 def _encode(source: Source, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
     try:
-        return encode(source.read(start, stop), dtype, start)
+        chunk = source.encode(start, stop, dtype)
+        chunk.require_finite()  # the peer's refusal could be lost in the upload, which would then go for ever
+    except NonFiniteChunk as error:
+        raise NonFiniteError(f"The tensors have changed during the call: {error}.") from None
     except (RuntimeError, MemoryError) as error:  # how torch reports a device's trouble
         raise TensorError(f"The tensors could not be read: {error}") from error
+    return chunk
 
 
-async def _download(call: Call[pb.Submission, pb.Answer], values: int) -> list[Encoded]:
-    chunks: list[Encoded] = []
-    received = 0
-    while received < values:
-        chunk = Encoded.from_message((await _receive(call)).chunk)
-        if chunk.offset != received or chunk.stop > values:
-            raise ProtocolError(f"The peer sent values {chunk.offset} to {chunk.stop} after {received} of {values}.")
-        chunks.append(chunk)
-        received = chunk.stop
-    return chunks
+async def _download(call: Call, offer: swarm_pb2.Offer, plan: swarm_pb2.Plan) -> list[Encoded]:
+    check_plan(plan)
+    if all(contribution.trainer != offer.trainer for contribution in plan.contributions):
+        raise ProtocolError("The peer answered with a round that this trainer had no part in.")
+    mean = EncodedVector(0, offer.values, plan.result_dtype, offer.values - offer.exact_values, Budget())
+    if not await receive_values(call, pb.Answer, mean, offer.values):
+        raise _ended_early()
+    return list(mean.chunks())
 
 
-async def _receive(call: Call[pb.Submission, pb.Answer]) -> pb.Answer:
-    if (answer := await call.receive()) is None:
-        raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "the peer ended the call")
+async def _receive(call: Call) -> pb.Answer:
+    if (answer := await call.receive(pb.Answer)) is None:
+        raise _ended_early()
     return answer
+
+
+def _ended_early() -> StreamClosed:
+    return StreamClosed(grpc.StatusCode.UNAVAILABLE, "the peer ended the call")

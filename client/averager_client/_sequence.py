@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from averager import limits
 from averager.compression.codecs import Encoded
 from averager.compression.powersgd import Factorisation, Memory, Shape, as_matrix
 from averager.compression.setting import Compression
 from averager.compression.vectors import TensorVector
-from averager.errors import MismatchError, NonFiniteError, StartAgain
+from averager.errors import MismatchError, NonFiniteError, ProtocolError, StartAgain, TensorError
 from averager.peer.rounds import Mean
-from averager.swarm.manifests import digest_of, first_difference
+from averager.swarm.manifests import digest_of, excess_of, first_difference
 from averager.v1 import tensor_pb2 as pb
 from averager.v1.swarm_pb2 import PHASE_P, PHASE_Q, Offer, Plan
 from averager_client._background import uninterrupted
@@ -46,6 +47,16 @@ class Outcome:
     plan: Plan
     p_chunks: Collection[Encoded]
     chunks: Collection[Encoded]
+
+    def require_fit(self, load: Load, rank: int) -> None:
+        """For one that comes from another trainer, before anything is written."""
+        blank = Factorisation(Memory({}), load.tensors if rank else {}, 0.0, rank).blank
+        for chunks, vector in (
+            (self.p_chunks, TensorVector([*blank(side=0).values()])),
+            (self.chunks, load.vector(blank(side=1))),
+        ):
+            if [0, *(chunk.stop for chunk in chunks)] != [*(chunk.offset for chunk in chunks), len(vector)]:
+                raise ProtocolError("a step's chunks do not cover this model")
 
     def write(self, load: Load, rank: int, factorisation: Factorisation | None = None) -> None:
         """`factorisation` is the one that took part, if any: it has U already."""
@@ -113,6 +124,7 @@ class Sequence:
         """Brings the manifest up to date, and returns its digest."""
         layout = [(name, tensor.shape, tensor.dtype) for name, tensor in {**load.tensors, **load.exact}.items()]
         if layout != self._layout:
+            _require_within_limits(layout)
             rank = self._compression.rank
             self._factored = {name for name, t in load.tensors.items() if rank and as_matrix(tuple(t.shape), rank)}
             self._manifest = [spec for entry in layout for spec in self._specs(*entry, exact=entry[0] in load.exact)]
@@ -178,6 +190,14 @@ def require_same_model(saved: Mapping[str, Shape], current: Mapping[str, Shape])
     if saved != current:
         there, here = ([pb.TensorSpec(name=n, shape=s) for n, s in shapes.items()] for shapes in (saved, current))
         raise MismatchError(f"The loaded state is for another model: {first_difference(there, here)}.")
+
+
+def _require_within_limits(layout: list[tuple[str, torch.Size, torch.dtype]]) -> None:
+    if len(layout) > limits.TENSORS:
+        raise TensorError(f"A round may have {limits.TENSORS:,} tensors, found {len(layout):,}. Use several keys.")
+    for name, shape, _ in layout:
+        if excess := excess_of(name, len(shape)):
+            raise TensorError(f"The tensors are past a limit: {excess}.")
 
 
 def bits_of(chosen: Collection[str], names: Collection[str]) -> bytes:

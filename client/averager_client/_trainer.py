@@ -34,7 +34,14 @@ class Arrival:
 
 
 class Trainer:
-    def __init__(self, connection: Connection, compression: Compression, timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        compression: Compression,
+        reduction: pb.Reduction.ValueType,
+        timeout_seconds: float,
+    ) -> None:
+        self.reduction = reduction
         self.attachment = connection.attachment
         self.compression = compression
         self.timeout_seconds = timeout_seconds
@@ -52,11 +59,8 @@ class Trainer:
 
     def call(self, offer: pb.Offer, deadline: Deadline) -> Call:
         self.require_open()
-        offer.serial, offer.rank, offer.wire_dtype = (
-            next(self.serials),
-            self.compression.rank,
-            self.compression.wire_dtype,
-        )
+        offer.serial, offer.reduction = next(self.serials), self.reduction
+        offer.rank, offer.wire_dtype = self.compression.rank, self.compression.wire_dtype
         return Call(self.attachment, offer, deadline)
 
     def run(self, sequence: Sequence, call: Call, load: Load) -> Arrival:

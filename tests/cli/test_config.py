@@ -76,7 +76,7 @@ def test_usual_forms_of_a_config_are_read(config, content):
         ('join = ["0.0.0.0:7700"]', "cannot be dialled"),
         ('insecure = "maybe"', "insecure must be true or false"),
         ("bandwidth = nan", "bandwidth (Mbit/s) must be a number"),
-        ("secret_file = 1", "secret_file must be the path of a file"),
+        ("secret_file = 1", "secret_file must be a path"),
         ('\nsecret_file = "C:\\lab\\secret"', "line 2"),
         ('\nname = "Zürich"'.encode("cp1252"), "line 2 is not UTF-8"),
     ],

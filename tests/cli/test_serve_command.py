@@ -83,7 +83,7 @@ def test_the_lines_for_another_machine_carry_insecure_only_where_it_is_needed():
         '    averager serve --join "[2001:db8::1]:7700" --listen 0.0.0.0:7700 --insecure',
     ]
     assert serving.banner("0.0.0.0:7700", "lab:7700", secured=True)[1:] == [
-        "To join from another machine, with the same AVERAGER_SECRET:",
+        "To join from another machine, with the same AVERAGER_SECRET or an invite:",
         '    Averager(join="lab:7700")',
         "    averager serve --join lab:7700 --listen 0.0.0.0:7700",
     ]

@@ -8,12 +8,12 @@ import pytest
 from averager.cli.asking import fetch_report
 from averager.errors import AuthError, PeerError
 from averager.rpc import dialer
-from averager.rpc.tls import issue_credentials
+from averager.rpc.access import credentials_for
 from tests.support import SECRET, free_address, on_peer_loop
 
 
 def ask(address, secret=None):
-    return on_peer_loop(fetch_report(dialer.Dialer(secret and issue_credentials(secret, "asker")), address))
+    return on_peer_loop(fetch_report(dialer.Dialer(credentials_for(secret, "asker")), address))
 
 
 def test_json_from_any_peer_is_what_a_trainer_sees_and_needs_no_torch(launch, swarm, tmp_path):

@@ -119,7 +119,7 @@ def test_a_reducer_that_cannot_sum_loses_its_share(swarm, monkeypatch):
     add, broken = Reduction.add, []
 
     async def add_or_fail(reduction, sender, chunk):
-        reducer = reduction.on_failure.__self__._me
+        reducer = reduction._on_failure.__self__._me
         broken[:] = broken or [reducer]  # the first one that is asked
         if sender != reducer and reducer in broken:
             raise MemoryError

@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import arrays
 
 from averager.compression.codecs import LARGEST_VALUE, Encoded, decode, encode
 from averager.errors import ProtocolError
+from averager.peer.frames import pack
 from averager.v1 import tensor_pb2 as pb
 from averager.vector import BLOCK
 from tests.support import noise
@@ -63,10 +64,10 @@ def test_a_cut_chunk_equals_the_same_blocks_encoded_alone(codec, bounds):
 def test_a_chunk_survives_the_wire_and_states_its_dtype(codec):
     chunk = encode(noise(2 * BLOCK), codec, offset=BLOCK)
 
-    message = pb.Chunk.FromString(chunk.fill(pb.Chunk()).SerializeToString())
+    message = pb.Chunk.FromString(pack(pb.Chunk(), chunk))
 
     assert message.dtype == codec
-    assert Encoded.from_message(message) == chunk
+    assert Encoded.checked(message.offset, message.dtype, message.values, message.scales) == chunk
     assert (chunk.offset, chunk.stop) == (BLOCK, 3 * BLOCK)
 
 
@@ -106,7 +107,7 @@ def test_the_wire_format_is_the_one_that_the_protocol_states(codec, one, scale):
 @pytest.mark.parametrize("dtype", [pb.DTYPE_UNSPECIFIED, pb.DTYPE_FLOAT64, 99])
 def test_no_dtype_is_guessed(dtype):
     with pytest.raises(ProtocolError, match="no wire dtype"):
-        Encoded.from_message(pb.Chunk(dtype=dtype, values=bytes(8 * BLOCK)))
+        Encoded.checked(0, dtype, bytes(8 * BLOCK), b"")
 
 
 @pytest.mark.parametrize(
@@ -115,4 +116,4 @@ def test_no_dtype_is_guessed(dtype):
 )
 def test_a_chunk_that_is_not_whole_blocks_is_refused(codec, value_bytes, scale_bytes):
     with pytest.raises(ProtocolError, match="whole blocks"):
-        Encoded.from_message(pb.Chunk(dtype=codec, values=bytes(value_bytes), scales=bytes(scale_bytes)))
+        Encoded.checked(0, codec, bytes(value_bytes), bytes(scale_bytes))

@@ -1,13 +1,16 @@
 import math
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from averager.compression.codecs import encode
-from averager.compression.vectors import ChunkVector, TensorVector
+from averager.compression.staging import Budget, EncodedVector
+from averager.compression.vectors import TensorVector
+from averager.errors import OverLimit
 from averager.v1 import tensor_pb2 as pb
-from averager.vector import BLOCK
+from averager.vector import BLOCK, chunk_ranges
 
 GAP = -1.0  # fills the memory between a strided tensor's values
 
@@ -70,13 +73,24 @@ def test_writing_fills_the_tensors_and_nothing_between_their_values(tensors, chu
     assert [gaps_around(tensor) for tensor in tensors] == gaps
 
 
-@given(chunk_sizes, chunk_sizes)
-def test_chunks_can_be_read_in_ranges_of_another_size(stored_values, read_values):
-    values = counting(11 * BLOCK)
-    vector = ChunkVector(as_chunks(values, stored_values))
+@given(chunk_sizes, chunk_sizes, st.integers(0, 11))
+def test_chunks_can_be_read_in_ranges_of_another_size(stored_values, read_values, exact_block):
+    values, first, exact_from = counting(11 * BLOCK), 2 * BLOCK, exact_block * BLOCK
+    vector = EncodedVector(first, len(values), pb.DTYPE_FLOAT16, exact_from, Budget())
+    for start, stop in chunk_ranges(first, len(values), stored_values, exact_from):
+        vector.put(encode(values[start:stop], pb.DTYPE_FLOAT16 if start < exact_from else pb.DTYPE_FLOAT32, start))
 
-    for start, stop in ranges(len(values), read_values):
+    for start, stop in chunk_ranges(first, len(values), read_values, exact_from):
         assert torch.equal(vector.read(start, stop), values[start:stop])
+
+
+def test_a_buffer_counts_against_its_budget_while_any_chunk_of_it_lives():
+    budget = Budget(6 * BLOCK)
+    (chunk,) = EncodedVector(0, BLOCK, pb.DTYPE_FLOAT32, BLOCK, budget).chunks()
+    with pytest.raises(OverLimit, match="--memory"):
+        budget.allocate(4 * BLOCK)
+    del chunk
+    assert len(budget.allocate(4 * BLOCK)) == 4 * BLOCK
 
 
 def test_contiguous_float32_is_read_without_a_copy():

@@ -38,7 +38,7 @@ def ready(strike):
 
 def mid_exchange(strike):
     """Chunks of its share have been summed, and nobody has them all."""
-    before(Reduction, "mean", strike, when=lambda index: index == 1)
+    before(Reduction, "mean", strike, when=lambda receiver, index: index == 1)
 
 
 def staged(strike):
@@ -81,7 +81,7 @@ def in_q(strike):
 
 
 def mid_upload(strike):
-    """For an attached trainer: its server has only the start of its tensors."""
+    """Only the start of its tensors has left, so nobody can hold the whole mean."""
     before(TensorVector, "read", strike, when=lambda start, stop: start > 0)
 
 

@@ -5,10 +5,10 @@ import traceback
 
 import grpc
 import pytest
-from cryptography import x509
 
+from averager.rpc.access import credentials_for
+from averager.rpc.credentials import ANY_MEMBER
 from averager.rpc.dialer import Dialer
-from averager.rpc.tls import SERVER_NAME, issue_credentials
 from averager.settings import peer_settings
 from averager.v1 import peer_pb2, peer_pb2_grpc, trainer_pb2, trainer_pb2_grpc
 from averager_client import AuthError, Averager, ConfigError
@@ -29,9 +29,9 @@ BEYOND_LOOPBACK = [{"listen": "0.0.0.0:0"}, {"join": "peer.invalid"}, {"advertis
 
 def tls_channel(address, own):
     """Trusts the swarm's authority, and shows `own` if there is one."""
-    identity = (own.key, own.certificate) if own else ()
-    credentials = grpc.ssl_channel_credentials(issue_credentials(SECRET, "anyone").authority, *identity)
-    options = [("grpc.ssl_target_name_override", SERVER_NAME), ("grpc.enable_http_proxy", 0)]
+    identity = own.in_pem()[1:] if own else ()
+    credentials = grpc.ssl_channel_credentials(credentials_for(SECRET, "anyone").in_pem()[0], *identity)
+    options = [("grpc.ssl_target_name_override", ANY_MEMBER), ("grpc.enable_http_proxy", 0)]
     return grpc.secure_channel(address, credentials, options)
 
 
@@ -79,15 +79,15 @@ def test_a_lone_trainer_with_the_wrong_secret_does_not_train_on_by_itself(swarm)
 def test_the_server_demands_a_certificate_made_from_its_secret(swarm):
     address = swarm.server(secret=SECRET).address
 
-    assert ask_status(address, issue_credentials(SECRET, "member")).roster.peers
-    for own in (None, issue_credentials(OTHER_SECRET, "stranger")):
+    assert ask_status(address, credentials_for(SECRET, "member")).roster.peers
+    for own in (None, credentials_for(OTHER_SECRET, "stranger")):
         with pytest.raises(grpc.RpcError) as caught:
             ask_status(address, own)
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def test_a_caller_is_who_its_certificate_says(swarm):
-    with tls_channel(swarm.server(secret=SECRET).address, issue_credentials(SECRET, "alice")) as channel:
+    with tls_channel(swarm.server(secret=SECRET).address, credentials_for(SECRET, "alice")) as channel:
         withdraw = trainer_pb2_grpc.TrainerServiceStub(channel).Withdraw
         with pytest.raises(grpc.RpcError) as caught:
             withdraw(trainer_pb2.ContributionId(trainer="bob"), timeout=DEADLINE_SECONDS)
@@ -96,8 +96,8 @@ def test_a_caller_is_who_its_certificate_says(swarm):
 
 
 def test_certificates_hold_whatever_the_clock_says():
-    own = issue_credentials(SECRET, "alice")
-    for certificate in map(x509.load_pem_x509_certificate, (own.authority, own.certificate)):
+    own = credentials_for(SECRET, "alice")
+    for certificate in own.authority, own.certificate:
         assert certificate.not_valid_before_utc.year <= 1970
         assert certificate.not_valid_after_utc.year > 3000
 
@@ -131,7 +131,7 @@ def test_no_secret_reaches_a_log_a_repr_or_an_error(any_swarm, caplog, capfd):
         any_swarm.trainer(join=trainers[0].address, secret=OTHER_SECRET).average(filled(1))
 
     shown = [trainers, vars(trainers[0]), results, trainers[0].status(), trainers[0].state_dict()]
-    shown += [peer_settings(secret=SECRET), issue_credentials(SECRET, "alice")]
+    shown += [peer_settings(secret=SECRET), credentials_for(SECRET, "alice")]
     text = "".join([repr(shown), caplog.text, *capfd.readouterr(), *traceback.format_exception(caught.value)])
 
     assert "Cannot join" in caplog.text

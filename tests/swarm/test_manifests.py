@@ -28,7 +28,7 @@ def test_a_difference_changes_the_digest_and_is_named(found, difference):
     assert first_difference(expected, found) == difference
 
 
-@pytest.mark.parametrize(("tensors", "page_count"), [(0, 1), (1, 1), (1000, 1), (1001, 2), (2000, 2)])
+@pytest.mark.parametrize(("tensors", "page_count"), [(0, 1), (1, 1), (500, 1), (501, 2), (1000, 2)])
 def test_pages_hold_the_manifest_and_only_the_last_says_so(tensors, page_count):
     whole = manifest(**{f"t{index}": (index,) for index in range(tensors)})
     pages = list(paginate(b"digest", whole))

@@ -65,7 +65,8 @@ def test_a_slow_link_is_found_without_hints():
     times = links.rounds(200)
 
     assert times[0] == near(1.5 / 20)
-    assert max(times[3:]) < 1.2 / 20
+    assert max(times[3:60]) < 1.2 / 20
+    assert sum(time > 1.2 / 20 for time in times[60:]) <= 3  # a rare trial
     assert "d" not in links.shares
     assert links.speeds.measured_mbps("d") == near(20)
     assert links.speeds.saturated == {"d"}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.rounds.rows import Row
 
+PORT = 7700
 OURS = "averager"
 SYSTEMS = (OURS, "gloo", "hivemind")
 

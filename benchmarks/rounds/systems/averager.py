@@ -7,14 +7,22 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from averager_client import Averager
-from benchmarks.rounds.systems import Average, Seat, wait_until
+from benchmarks.rounds.systems import PORT, Average, Seat, wait_until
 
-PORT = 7700
+
+@dataclass(frozen=True)
+class Ours:
+    averager: Averager
+    tensors: list[torch.Tensor]
+
+    def __call__(self) -> None:
+        self.averager.average(self.tensors)
 
 
 @contextlib.contextmanager
@@ -35,7 +43,7 @@ def connect(seat: Seat, tensors: list[torch.Tensor]) -> Iterator[Average]:
             averager = stack.enter_context(trainer(peer=address))
         else:
             averager = stack.enter_context(trainer(listen=address, join=first))
-        yield functools.partial(averager.average, tensors)
+        yield Ours(averager, tensors)
 
 
 @contextlib.contextmanager

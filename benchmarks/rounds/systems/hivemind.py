@@ -52,7 +52,7 @@ def _averager(seat: Seat, tensors: list[torch.Tensor], dht: hivemind.DHT) -> hiv
         # A full group starts at once. Any other waits out five seconds of matchmaking.
         "target_group_size": seat.peers,
         "min_group_size": seat.peers,
-        "bandwidth": seat.row.mbit or UNSHAPED_MBIT,
+        "bandwidth": seat.row.links[seat.index] or UNSHAPED_MBIT,
         "allow_state_sharing": False,
         "start": True,
     }

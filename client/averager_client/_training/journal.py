@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from averager.compression.codecs import Encoded
+from averager.rpc.streams import parse
+from averager.swarm.checks import check_plan
+from averager.swarm.notes import read_note
 from averager.v1.swarm_pb2 import Plan
-from averager.v1.tensor_pb2 import Chunk
 from averager_client._sequence import Outcome
 
 CAPACITY_BYTES = 64 * 2**20  # the last step is kept whatever its size
@@ -64,7 +66,7 @@ def payload_bytes(outcome: Outcome) -> int:
 
 def outcome_to_tree(outcome: Outcome) -> dict[str, Any]:
     def listed(chunks: Collection[Encoded]) -> list[list[Any]]:
-        return [[chunk.offset, chunk.dtype, chunk.values, chunk.scales] for chunk in chunks]
+        return [[chunk.offset, chunk.dtype, bytes(chunk.values), bytes(chunk.scales)] for chunk in chunks]
 
     return {"plan": outcome.plan.SerializeToString(), "p": listed(outcome.p_chunks), "last": listed(outcome.chunks)}
 
@@ -72,11 +74,13 @@ def outcome_to_tree(outcome: Outcome) -> dict[str, Any]:
 def outcome_from_tree(tree: Mapping[str, Any]) -> Outcome:
     def checked(chunks: list[list[Any]]) -> list[Encoded]:
         return [
-            Encoded.from_message(Chunk(offset=offset, dtype=dtype, values=bytes(values), scales=bytes(scales)))
+            Encoded.checked(offset, dtype, memoryview(values).cast("B"), memoryview(scales).cast("B"))
             for offset, dtype, values, scales in chunks
         ]
 
-    return Outcome(Plan.FromString(bytes(tree["plan"])), checked(tree["p"]), checked(tree["last"]))
+    check_plan(plan := parse(Plan, bytes(memoryview(tree["plan"]))))
+    read_note(plan.step.note)
+    return Outcome(plan, checked(tree["p"]), checked(tree["last"]))
 
 
 def _size(outcome: Outcome) -> int:

@@ -1,12 +1,10 @@
 """One trainer's copy of a run's state. A step is a function of that state and of a round's outcome alone."""
 
 import abc
-import json
 import logging
 import math
 import secrets
 import threading
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +12,13 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from averager.errors import ConfigError, ProtocolError
+from averager.errors import ConfigError
 from averager.swarm.heads import history_after
+from averager.swarm.notes import holds_nan, read_note, write_note
 from averager.v1.swarm_pb2 import Plan
 from averager.v1.training_pb2 import History, Step
 from averager_client._background import uninterrupted
+from averager_client._inputs import require_finite
 from averager_client._sequence import Load, bits_of, names_of, require_same_model
 from averager_client._training.buffers import Buffers
 from averager_client._training.documents import Document, plain_copy
@@ -32,7 +32,6 @@ Tree = dict[str, Any]
 
 _DRIFT = 1e-5  # of the weights' norm: about a hundred roundings
 _ROUNDING_16_BIT = 2e-2  # bf16 is off by up to 0.4%, and a sketch only estimates
-_LONGEST_NOTE = 16 * 2**20
 
 
 class Replica(abc.ABC):
@@ -109,11 +108,11 @@ class Replica(abc.ABC):
             note |= {"sketch": sketch(self.shared_weights.values()), "frozen": self._sketch_frozen()}
         unused = (load.tensors.keys() - self.used) | self.buffers.unchanged()
         bits = bits_of(unused, [*load.tensors, *load.exact])
-        return Step(history=self.history, note=zlib.compress(json.dumps(note).encode()), unused=bits)
+        return Step(history=self.history, note=write_note(note), unused=bits)
 
     def apply(self, plan: Plan, load: Load) -> bool:
         """Takes the step whose mean is in `load`. Returns false if this replica turns out to have drifted."""
-        note = _read_note(plan.step.note)
+        note = read_note(plan.step.note)
         unused = names_of(plan.step.unused, [*load.tensors, *load.exact])
         in_step = self._compare(note)
         self._update(note["settings"], [name for name in load.tensors if name not in unused])
@@ -210,9 +209,8 @@ def copy_into(destination: Mapping[str, torch.Tensor], source: Mapping[str, torc
         destination[name].copy_(tensor)
 
 
-def _read_note(data: bytes) -> Tree:
-    try:
-        note: Tree = json.loads(zlib.decompressobj().decompress(data, _LONGEST_NOTE))
-    except (zlib.error, ValueError) as error:
-        raise ProtocolError(f"A step's hyper-parameters cannot be read: {error}.") from None
-    return note
+def require_sound(snapshot: Mapping[str, Any]) -> None:
+    """For one from another trainer, whose NaN must not spread. An optimizer may hold an infinity on purpose."""
+    require_finite(snapshot["weights"], "The snapshot's weight")
+    if holds_nan([snapshot["outer"], snapshot["inner"]]):
+        raise ValueError("the snapshot's optimizer holds NaN")

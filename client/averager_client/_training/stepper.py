@@ -8,7 +8,6 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from google.protobuf.message import DecodeError
 
 from averager.errors import Behind, MismatchError, NonFiniteError, NoWeight, ProtocolError
 from averager.v1 import training_pb2 as pb
@@ -21,7 +20,7 @@ from averager_client._trainer import OPTIMIZER_KEY, Trainer
 from averager_client._training.donor import Donor
 from averager_client._training.download import Download
 from averager_client._training.journal import Journal, outcome_from_tree
-from averager_client._training.replica import Replica
+from averager_client._training.replica import Replica, require_sound
 from averager_client._waiting import Deadline
 
 logger = logging.getLogger("averager")
@@ -42,7 +41,8 @@ class Stepper:
         self._journal = Journal()
         self._returning = False
         shapes = sequence.describe(replica.contribution())
-        self._lineage = hashlib.blake2b(f"{shapes.hex()} {trainer.compression.rank} {terms}".encode()).digest()[:16]
+        lineage = f"{shapes.hex()} {trainer.compression.rank} {trainer.reduction} {terms}"
+        self._lineage = hashlib.blake2b(lineage.encode()).digest()[:16]
         state_bytes = sum(t.nbytes for t in (*replica.pending.values(), *replica.buffers.current.values()))
         self._largest_bytes = _LARGEST_SNAPSHOT_MODELS * state_bytes + _LARGEST_SNAPSHOT_EXTRA_BYTES
         dtypes = {parameter.dtype for parameter in replica.weights.parameters.values()}
@@ -161,9 +161,11 @@ class Stepper:
         try:
             if "snapshot" in document:
                 replica.check(document["snapshot"])
+                require_sound(document["snapshot"])
             else:
                 outcome = outcome_from_tree(document["step"])
-        except (KeyError, TypeError, ValueError, AttributeError, DecodeError, MismatchError) as error:
+                outcome.require_fit(replica.contribution(), self._trainer.compression.rank)
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, MismatchError) as error:
             raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
         if "snapshot" in document:
             replica.restore(document["snapshot"])

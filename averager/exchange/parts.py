@@ -1,0 +1,90 @@
+"""Who sends what in an attempt, and how one range of all that they send becomes one."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from averager.compression.codecs import Encoded, decode, norm_of
+from averager.v1 import swarm_pb2 as pb
+from averager.vector import chunk_ranges
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One vector that crosses the network."""
+
+    peer: str
+    contributions: list[pb.Contribution]
+    factor: float  # in the sum
+
+
+def parts_of(plan: pb.Plan) -> list[Part]:
+    """In the plan's order. For a mean, a peer's trainers cross as one. The other reductions must see each."""
+    weighted = [contribution for contribution in plan.contributions if contribution.weight]
+    if plan.reduction != pb.REDUCTION_MEAN:
+        return [Part(contribution.peer, [contribution], contribution.factor) for contribution in weighted]
+    total = sum(contribution.weight for contribution in weighted)  # normalised first, so that no sum overflows
+    by_peer: dict[str, list[pb.Contribution]] = {}
+    for contribution in weighted:
+        by_peer.setdefault(contribution.peer, []).append(contribution)
+    return [Part(peer, own, sum(c.weight / total for c in own)) for peer, own in by_peer.items()]
+
+
+def length_of(plan: pb.Plan) -> int:
+    return plan.shares[-1].stop if plan.shares else 0
+
+
+def exact_from(plan: pb.Plan) -> int:
+    return length_of(plan) - plan.exact_values
+
+
+def share_ranges(plan: pb.Plan, share: pb.Share) -> list[tuple[int, int]]:
+    return list(chunk_ranges(share.start, share.stop, plan.chunk_values, exact_from(plan)))
+
+
+def weighted_sum(factors: Iterable[float], chunks: Iterable[Encoded], norms: list[float] | None = None) -> torch.Tensor:
+    """In float32 and in order. Each chunk's norm is appended to `norms`, if that is given."""
+    total = scratch = None
+    for factor, chunk in zip(factors, chunks, strict=True):
+        values = decode(chunk, out=scratch)
+        if norms is not None:
+            norms.append(norm_of(values))
+        if total is None:
+            total = values.mul_(factor)
+        else:
+            total, scratch = total.add_(values, alpha=factor), values
+    assert total is not None
+    return total
+
+
+def median(chunks: Sequence[Encoded]) -> torch.Tensor:
+    """Of each value. A sorting network is several times faster than torch's sort along a short dimension."""
+    rows = [decode(chunk) for chunk in chunks]
+    spare = torch.empty_like(rows[0])
+    for low, high in _comparisons(len(rows)):
+        torch.minimum(rows[low], rows[high], out=spare)
+        torch.maximum(rows[low], rows[high], out=rows[high])
+        rows[low], spare = spare, rows[low]
+    middle = len(rows) // 2
+    return rows[middle] if len(rows) % 2 else rows[middle].mul_(0.5).add_(rows[middle - 1], alpha=0.5)
+
+
+@functools.lru_cache(maxsize=16)
+def _comparisons(count: int) -> list[tuple[int, int]]:
+    """Those that the one or two middle rows depend on."""
+    needed, kept = {(count - 1) // 2, count // 2}, []
+    for pair in reversed(list(_merge_exchange(count))):
+        if not needed.isdisjoint(pair):
+            needed.update(pair)
+            kept.append(pair)
+    return kept[::-1]
+
+
+def _merge_exchange(count: int) -> Iterator[tuple[int, int]]:
+    """Batcher's sorting network."""
+    powers = [1 << exponent for exponent in reversed(range((count - 1).bit_length()))]
+    for bit in powers:
+        for distance, wanted in [(bit, 0), *((power - bit, bit) for power in powers if power > bit)]:
+            yield from ((row, row + distance) for row in range(count - distance) if row & bit == wanted)

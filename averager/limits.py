@@ -1,0 +1,27 @@
+"""What a peer refuses to go past. All are far above real use, and docs/security.md lists them."""
+
+# Of one contribution.
+TENSORS = 100_000
+DIMENSIONS = 32
+TENSOR_NAME_CHARACTERS = 1024
+MANIFEST_BYTES = 32 * 2**20
+VALUES = 2**36  # 256 GiB as float32
+WEIGHT = 1e15  # and its inverse at the least, so that the ratio of two weights fits float32
+
+NAME_CHARACTERS = 128  # of a run, key, trainer or peer
+INVITE_NAME_CHARACTERS = 40
+
+# Of one swarm.
+SILENCE_SECONDS = (0.2, 3600.0)
+PEERS = 1024
+TRAINERS = 4096
+RUNS = 256
+REVOCATIONS = 4096
+
+# Of one peer.
+TRAINERS_A_PEER = 256
+OFFERS_A_PEER = 1024
+OFFER_BYTES_A_PEER = 2 * 2**20  # they all go in one message
+ATTEMPTS_A_PEER = 4096
+STREAMS_A_CALLER = 2048
+STREAMS = 16_384

@@ -1,0 +1,31 @@
+"""A vector on its way between a trainer and a peer in another process, at the end that receives it."""
+
+from averager.compression.staging import EncodedVector
+from averager.errors import ProtocolError
+from averager.peer.frames import Frame
+from averager.rpc.streams import Stream
+from averager.swarm.manifests import Assembly
+from averager.v1.tensor_pb2 import TensorSpec
+from averager.v1.trainer_pb2 import Answer, Submission
+
+
+async def receive_manifest(stream: Stream) -> list[TensorSpec]:
+    assembly = Assembly()
+    while (submission := await stream.expect(Submission)).HasField("manifest"):
+        assembly.add(submission.manifest)
+        if submission.manifest.last:
+            return assembly.specs
+    raise ProtocolError("the manifest lacks its last page")
+
+
+async def receive_values(
+    stream: Stream, kind: type[Submission] | type[Answer], vector: EncodedVector, values: int
+) -> bool:
+    """Returns whether they all came."""
+    received = 0
+    while received < values and (data := await stream.receive_bytes()) is not None:
+        chunk = Frame(kind, data).chunk()
+        if chunk.offset != received or chunk.stop > values:
+            raise ProtocolError(f"expected values from {received} on, found {chunk.offset} to {chunk.stop} of {values}")
+        received = vector.put(chunk).stop
+    return received == values

@@ -1,0 +1,33 @@
+"""What people give as a secret: the swarm's own, or an invite."""
+
+from averager.errors import AuthError, ConfigError
+from averager.identity import INVITE_PREFIX, is_invite
+from averager.rpc.authority import Authority
+from averager.rpc.credentials import Credentials
+from averager.rpc.invites import read_invite
+
+
+def invite_in(secret: str | None) -> str:
+    """The invite's name, or nothing for any other secret."""
+    return _valid_invite(secret).invite if secret and is_invite(secret) else ""
+
+
+def credentials_for(secret: str | None, own_id: str) -> Credentials | None:
+    """It blocks for a moment."""
+    if secret is None:
+        return None
+    return _valid_invite(secret) if is_invite(secret) else Authority(secret).holder(own_id)
+
+
+def authority_of(secret: str | None, action: str) -> Authority:
+    if secret is None or is_invite(secret):
+        found = "none is set" if secret is None else "this is an invite"
+        raise ConfigError(f"Only the swarm's secret can {action}, and {found}. Set AVERAGER_SECRET to it.")
+    return Authority(secret)
+
+
+def _valid_invite(token: str) -> Credentials:
+    credentials = read_invite(token[token.index(INVITE_PREFIX) :].rstrip("\"'`"))
+    if reason := credentials.lapse():
+        raise AuthError(f"{reason[0].upper()}{reason[1:]}.")
+    return credentials
