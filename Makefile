@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test simulate lint proto bench bench-quality chaos
+.PHONY: demo test simulate fuzz lint proto bench bench-scale bench-robustness bench-quality bench-training chaos
+.PHONY: test-examples compose-test check-install check-manifests
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
@@ -15,6 +16,11 @@ SEEDS ?= 100000
 FIRST ?= 0
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS) --first $(FIRST)
+
+# For longer: make fuzz ARGS="--seconds 600 --only invite"
+fuzz: .venv/installed-dev
+	$(BIN)/python $(PIP) atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: .venv/installed-dev .venv-proto/installed
 	$(BIN)/ruff check
@@ -29,8 +35,6 @@ proto: .venv-proto/installed
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.rounds $(ARGS)
 
-.PHONY: bench-training test-examples
-
 # Needs root. For less than everything: make bench-training ARGS="--systems powersgd ddp-powersgd --memory"
 bench-training: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.training $(ARGS)
@@ -39,6 +43,13 @@ bench-training: .venv-bench/installed
 test-examples: .venv-examples/installed
 	.venv-examples/bin/pytest --confcutdir tests/examples tests/examples
 
+bench-scale: .venv/installed
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m tests.simulation.scale
+
+bench-robustness: .venv/installed-dev
+	$(BIN)/python -m benchmarks.robustness $(ARGS)
+
 bench-quality: .venv/installed-dev
 	$(BIN)/python $(PIP) matplotlib
 	$(BIN)/python -m benchmarks.quality $(ARGS)
@@ -46,8 +57,6 @@ bench-quality: .venv/installed-dev
 # Needs root, and ten minutes. For fewer: make chaos ARGS="--minutes 2"
 chaos: .venv/installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
-
-.PHONY: compose-test check-install check-manifests
 
 # Needs Docker with Compose v2.
 compose-test:

@@ -35,10 +35,10 @@ class Outcome:
 
 def train_with_averager(task: Task, seed: int, codec: str, trainers: int = TRAINERS) -> Outcome:
     """Trainers have their own peers, batches and error buffers. Replicas would be equal, so one serves."""
-    model = _starting_model(task, seed)
+    model = starting_model(task, seed)
     parameters = list(model.parameters())
     optimizer, schedule = task.optimizer(model)
-    streams = [_batches(task, seed, index) for index in range(trainers)]
+    streams = [batches_of(task, seed, index) for index in range(trainers)]
     bytes_sent = 0
     with ExitStack() as stack:
         averagers = _start_averagers(stack, codec, trainers)
@@ -106,13 +106,13 @@ def _join_and_train(store: str, task: Task, seed: int, rank: int, index: int) ->
 
 
 def _train_with_hook(task: Task, seed: int, rank: int, index: int) -> Outcome:
-    model = _starting_model(task, seed)
+    model = starting_model(task, seed)
     # One bucket, since the hook starts collectives from callbacks and gloo needs them in one order.
     replica = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=100)
     state = PowerSGDState(None, rank, start_powerSGD_iter=2, random_seed=seed)  # the earliest that it allows
     replica.register_comm_hook(state, powerSGD_hook)
     optimizer, schedule = task.optimizer(model)
-    batches = _batches(task, seed, index)
+    batches = batches_of(task, seed, index)
     for _ in range(task.steps):
         optimizer.zero_grad()
         replica(next(batches)).backward()
@@ -127,11 +127,11 @@ def _hook_bytes_a_step(state: PowerSGDState) -> float:
     return 4 * values * 2 * (TRAINERS - 1) / TRAINERS
 
 
-def _starting_model(task: Task, seed: int) -> nn.Module:
+def starting_model(task: Task, seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return task.model()
 
 
-def _batches(task: Task, seed: int, trainer: int) -> Iterator[Any]:
+def batches_of(task: Task, seed: int, trainer: int) -> Iterator[Any]:
     return task.batches(1000 * seed + trainer)

@@ -28,6 +28,7 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
+        fsGroup: 10001
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: peer
@@ -42,6 +43,8 @@ spec:
             - { name: AVERAGER_JOIN, value: "averager-0.averager,averager-1.averager,averager-2.averager" }
             - { name: AVERAGER_HTTP, value: "0.0.0.0:7780" }
             - { name: AVERAGER_LOG_FORMAT, value: json }
+            - { name: AVERAGER_MEMORY, value: 700MB } # for tensors: raise it and the request for a large model
+            - { name: AVERAGER_STATE_DIR, value: /var/lib/averager }
             - { name: AVERAGER_SECRET_FILE, value: /etc/averager/secret }
           ports:
             - { name: grpc, containerPort: 7700 }
@@ -59,12 +62,19 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: { cpu: 500m, memory: 1Gi } # a peer holds its trainers' tensors: raise this for a large model
+            requests: { cpu: 500m, memory: 1Gi }
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: secret, mountPath: /etc/averager, readOnly: true }
+            - { name: state, mountPath: /var/lib/averager }
       volumes:
         - name: secret
           secret: { secretName: averager }
+  volumeClaimTemplates:
+    - metadata: { name: state }
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: { storage: 32Mi }

@@ -55,8 +55,9 @@ class Attempts:
         plan.attempt = f"{view.term}.{count}.{view.me.id}"
         attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False)
         attempt.holders.update(attempt.participants)
+        if aborted := self._aborted.pop((plan.run, plan.key), None):
+            _count_failure(aborted, plan)
         self._statistics.planned(plan)
-        self._aborted.pop((plan.run, plan.key), None)
         order = pb.Order(plan=plan)
         for peer in attempt.participants:
             self._roster.followers[peer].send(order)
@@ -192,3 +193,10 @@ class Attempts:
         for peer in attempt.participants:
             if peer in attempt.holders:
                 self._roster.followers[peer].send(order)
+
+
+def _count_failure(aborted: pb.Plan, retry: pb.Plan) -> None:
+    """A retry can be planned before the offers' peers have heard of the abort."""
+    failures = {(c.trainer, c.serial): c.failures + 1 for c in aborted.contributions}
+    for contribution in retry.contributions:
+        contribution.failures = max(contribution.failures, failures.get((contribution.trainer, contribution.serial), 0))

@@ -111,7 +111,7 @@ def check_plan(plan: pb.Plan) -> None:
     for contribution in plan.contributions:
         _check_amounts(contribution.weight, contribution.norm)
         _at_most(contribution.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a contribution's line")
-        is_sound = contribution.wire_dtype in VALUE_BYTES and contribution.failures < _MOST_FAILURES
+        is_sound = contribution.wire_dtype in VALUE_BYTES and contribution.failures < 2 * _MOST_FAILURES
         _require(is_sound and 0 <= contribution.factor <= 1, "a contribution's dtype or factor is out of range")
     _require(any(contribution.weight for contribution in plan.contributions), "a plan has no weight")
     _require(_is_unique([c.trainer for c in plan.contributions]), "a plan names a trainer twice")

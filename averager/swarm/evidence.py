@@ -67,11 +67,14 @@ class Evidence:
 
 
 def _pacing(flows: Mapping[str, Iterable[pb.Flow]], seconds: float) -> frozenset[str]:
-    """A slow upload could be either end's doing, so one that has a quick upload too is cleared."""
-    slow: set[str] = set()
-    quick: set[str] = set()
+    """A sender that most reducers waited for is to blame. Any other long wait is the reducer's own doing."""
+    was_slow: dict[str, dict[str, bool]] = {}  # by sender, then reducer
     for reducer, incoming in flows.items():
         for flow in incoming:
             if flow.is_upload and flow.fraction > 0:
-                (slow if flow.seconds / flow.fraction > _PACING * seconds else quick).update((flow.sender, reducer))
-    return frozenset(slow - quick)
+                was_slow.setdefault(flow.sender, {})[reducer] = flow.seconds / flow.fraction > _PACING * seconds
+    senders = {sender for sender, lanes in was_slow.items() if 2 * sum(lanes.values()) > len(lanes)}
+    if senders == was_slow.keys():  # there is no telling
+        return frozenset(senders.union(*was_slow.values()))
+    unexplained = (lanes for sender, lanes in was_slow.items() if sender not in senders)
+    return frozenset(senders | {reducer for lanes in unexplained for reducer, is_slow in lanes.items() if is_slow})

@@ -159,7 +159,7 @@ class Member:
 
     def serial_offered(self, trainer: str, key: str) -> int | None:
         pending = self._pending.get((trainer, key))
-        return None if pending is None else pending.offer.serial
+        return None if pending is None or pending.offer.state == pb.OFFER_STATE_SKIPPING else pending.offer.serial
 
     def maybe_counted(self, trainer: str, key: str, serial: int) -> bool:
         """An abort does not clear it: a peer that had staged and was then cut off may commit on its own side."""

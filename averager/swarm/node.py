@@ -182,10 +182,10 @@ class Node:
         if isinstance(role, Seeker):
             self._take_role(role.step())
         elif isinstance(role, Follower):
+            is_alive = role.step()  # first, since even a revoked leader may pass the news on
             if view.is_revoked(role.leader.id) or view.is_revoked(role.next_hop):
-                role.step()  # an honest leader passes it on
                 self._seek(gone=role.next_hop)
-            elif not role.step():
+            elif not is_alive:
                 view.note_failure(f"The leader, {describe(role.leader)}, was silent for {view.silence_seconds:g} s")
                 self._seek(gone=role.leader.id)
         elif (superior := role.rivals.find_superior()) is not None:

@@ -1,6 +1,7 @@
 """Turning a set of ready offers into a plan: weights, the result's dtype and the shares."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -12,11 +13,12 @@ from averager.swarm.heads import combine_steps
 from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Follower, Roster
 from averager.swarm.runs import Entry
-from averager.swarm.shares import Candidate, assign_shares, chunk_values
+from averager.swarm.shares import Candidate, assign_shares, chunk_values, seconds_for
 from averager.swarm.speeds import Speeds
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 from averager.v1 import tensor_pb2
+from averager.vector import encoded_size
 
 _BY_PRECISION = [
     tensor_pb2.DTYPE_INT8,
@@ -52,6 +54,10 @@ class Drafter:
             return None
         offers = [entry.offers[key] for entry in entries]
         shares = assign_shares(offers[0].values, len(contributors), candidates)
+        result_dtype = most_chosen(offer.wire_dtype for offer in offers)
+        seconds = seconds_for(
+            shares, len(contributors), candidates, 8e-6 * encoded_size(offers[0].values, result_dtype)
+        )
         contributions = [
             pb.Contribution(
                 trainer=entry.id,
@@ -77,9 +83,9 @@ class Drafter:
             # Names outlast a restart where ids do not, so a resumed run adds up in the same order.
             contributions=sorted(contributions, key=lambda contribution: contribution.name),
             shares=shares,
-            chunk_values=chunk_values(shares, len(contributions)),
+            chunk_values=chunk_values(shares, len(contributions), seconds),
             reduction=offers[0].reduction,
-            result_dtype=most_chosen(offer.wire_dtype for offer in offers),
+            result_dtype=result_dtype,
             exact_values=offers[0].exact_values,
             step=combine_steps(steps) if steps and offers[0].phase != pb.PHASE_P else None,
         )
@@ -87,7 +93,7 @@ class Drafter:
     def _candidates(self, contributors: dict[str, Follower]) -> list[Candidate]:
         view, penalties = self._view, self._penalties
         if len(contributors) == 1:
-            return [Candidate(peer, 1.0, contributes=True) for peer in contributors]  # nobody has to dial it
+            return [Candidate(peer, math.inf, contributes=True) for peer in contributors]  # nobody has to dial it
         able = [follower.info for follower in self._roster.followers.values() if self._can_reduce(follower)]
         healthy = [peer for peer in able if penalties.may_reduce(peer.id, contributors)]
         if not healthy and view.reached(penalties.last_break_at + view.heartbeat_seconds):

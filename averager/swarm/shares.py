@@ -13,14 +13,14 @@ MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
 _SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
 _SMALLEST_FRACTION = 1 / 128  # and so it does below this
 _SMALLEST_CHUNK = 64 * BLOCK
-_CHUNKS_A_SHARE = 24  # enough for the mean to start back long before the upload ends
+_CHUNK_SECONDS = 0.04
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
     peer: str
-    speed: float  # in any one unit
+    mbps: float
     contributes: bool
 
 
@@ -56,11 +56,11 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
 
     def base(candidate: Candidate) -> float:
         """Its time with no share."""
-        return candidate.contributes / candidate.speed
+        return candidate.contributes / candidate.mbps
 
     def width(candidate: Candidate) -> float:
         """The fraction that it reduces in each further unit of time."""
-        return candidate.speed / (contributors - 2 if candidate.contributes else contributors)
+        return candidate.mbps / (contributors - 2 if candidate.contributes else contributors)
 
     level, volume, surface = float("inf"), 1.0, 0.0
     for candidate in sorted(candidates, key=base):
@@ -71,9 +71,17 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
     return {c.peer: max(0.0, level - base(c)) * width(c) for c in candidates}
 
 
-def chunk_values(shares: Sequence[pb.Share], senders: int) -> int:
+def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> int:
+    """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
     largest = max((share.stop - share.start for share in shares), default=0)
-    # A lone reducer's senders idle until its first mean. With several, their links have other streams to carry.
-    smallest = _SMALLEST_CHUNK * min(max(len(shares), 1), 4)
-    wanted = min(max(largest // _CHUNKS_A_SHARE, smallest), _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
+    timely = max(int(largest / max(seconds / _CHUNK_SECONDS, 2)), _SMALLEST_CHUNK)
+    wanted = min(timely, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
     return padded(max(wanted, -(-shares[-1].stop // MOST_CHUNKS) if shares else 0))
+
+
+def seconds_for(
+    shares: Sequence[pb.Share], contributors: int, candidates: Sequence[Candidate], megabits: float
+) -> float:
+    """What the slowest of the candidates' links needs for a vector of this size."""
+    fractions = {share.peer: (share.stop - share.start) / shares[-1].stop for share in shares}
+    return max(megabits * traffic(contributors, c.contributes, fractions.get(c.peer, 0.0)) / c.mbps for c in candidates)

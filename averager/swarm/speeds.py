@@ -18,7 +18,9 @@ _ASSUMED_MBPS = 100.0
 _SHORTEST_TELLING_SECONDS = 0.2  # a shorter attempt is mostly latency, and so is a smaller one
 _SMALLEST_TELLING_MEGABITS = 1.0
 _STALE_SECONDS = 60.0
+_UNCHANGED = 1.01
 _NOISE = 1.05
+_HARMLESS = 1.08
 _CHANGE = 1.2
 
 
@@ -54,6 +56,7 @@ class Speeds:
     def observe(self, evidence: Evidence) -> None:
         if evidence.began_at < self._changed_at:
             return  # it was planned for other speeds
+        self.keep_only([p for p, bound in self._bounds.items() if not (bound.is_incidental and p in self._eligible)])
         known = {peer: self.measured_mbps(peer) for peer in evidence.fractions}
         if not self._is_telling(evidence):
             if evidence.megabits >= self._largest_megabits:
@@ -79,27 +82,33 @@ class Speeds:
     def _judge(self, trial: Trial, evidence: Evidence, known: Mapping[str, float]) -> Trial | None:
         """It holds if the round was quicker than usual, or asked more of some link and was as quick as hoped."""
         usual, hoped = evidence.best_seconds_at(known), evidence.seconds_at(trial.applied_to(known))
-        at_bounds = evidence.seconds_at(known)
-        if evidence.seconds < usual / _NOISE or (at_bounds > _NOISE * usual and evidence.seconds < _NOISE * hoped):
-            self._raise_bounds(evidence)
-            return trial.bolder()
-        return trial.humbler(at_bounds / evidence.seconds)
+        at_bounds, seconds = evidence.seconds_at(known), evidence.seconds
+        if seconds >= usual / _NOISE and at_bounds <= _UNCHANGED * usual:
+            return None  # it has asked no more of any link
+        if trial.is_levelling:  # like links are likely, so this has only to do no harm
+            holds = seconds < _HARMLESS * usual
+        else:
+            holds = seconds < max(usual / _NOISE, _NOISE * hoped)
+        if holds:
+            self._raise_bounds(evidence, afresh=True)
+            return trial.bolder(evidence)
+        return trial.humbler(at_bounds / seconds)
 
     def _take_in(self, evidence: Evidence, known: Mapping[str, float]) -> Trial | None:
         slowness = evidence.seconds / evidence.seconds_at(known) if all(known.values()) else math.inf
-        if slowness >= _CHANGE:  # some bound no longer holds, and there is no telling whose
-            self.keep_only(self._bounds.keys() - known.keys())
-        self._raise_bounds(evidence)
+        self._raise_bounds(evidence, afresh=slowness >= _CHANGE)  # some bound no longer holds, and who knows whose
         self._doubt_stale_bounds(evidence.ended_at)
         return self._schedule.next_trial(evidence, is_news=not 1 / _CHANGE < slowness < _CHANGE)
 
-    def _raise_bounds(self, evidence: Evidence) -> None:
+    def _raise_bounds(self, evidence: Evidence, *, afresh: bool) -> None:
         self.saturated = evidence.pacing
         for peer, mbps in evidence.rates_mbps.items():
             is_incidental = peer not in self._eligible and (
                 peer not in self._bounds or self._bounds[peer].is_incidental
             )
-            self._bounds[peer] = _Bound(max(mbps, self.measured_mbps(peer)), evidence.ended_at, is_incidental)
+            self._bounds[peer] = _Bound(
+                mbps if afresh else max(mbps, self.measured_mbps(peer)), evidence.ended_at, is_incidental
+            )
 
     def _doubt_stale_bounds(self, now: float) -> None:
         """A peer with neither trainers nor a share yields no evidence, so its bound creeps up until it has one."""

@@ -8,6 +8,7 @@ from averager.swarm.evidence import Evidence
 
 _BOLD, _GENTLE = 2.0, 1.4  # how much faster links are tried: with a reason, and without
 _WORTH_TRYING = 1.15
+_UNEVEN = 1.02
 _LEAST_DOUBT = 2
 _SHORTEST_PAUSE = 8
 _LONGEST_PAUSE = 64
@@ -21,11 +22,17 @@ class Trial:
     ceiling_mbps: float = math.inf
     is_retry: bool = False
 
+    @property
+    def is_levelling(self) -> bool:
+        return self.ceiling_mbps < math.inf
+
     def applied_to(self, speeds: Mapping[str, float]) -> dict[str, float]:
         tried = {peer: min(speeds[peer] * self.boost, self.ceiling_mbps) for peer in self.peers & speeds.keys()}
         return {peer: max(mbps, tried.get(peer, 0.0)) for peer, mbps in speeds.items()}
 
-    def bolder(self) -> "Trial | None":
+    def bolder(self, evidence: Evidence) -> "Trial | None":
+        if self.is_levelling:
+            return _levelling(evidence)
         return None if self.is_retry else replace(self, boost=self.boost * _GENTLE)
 
     def humbler(self, reached: float) -> "Trial | None":
@@ -56,22 +63,33 @@ class Schedule:
         is_settled = self._spared and not any(evidence.fractions[peer] for peer in evidence.pacing)
         if is_settled and self._quiet < _LONGEST_PAUSE:
             return None  # the slowest links have no share left to lose
-        if self._spared and self._streak >= self._doubt:
+        if self._spared and self._streak >= self._doubt and not is_settled:
             self._streak, self._doubt = 0, min(2 * self._doubt, _LONGEST_PAUSE)
             return Trial(self._spared, _BOLD)
         if self._hunches:
             return self._hunches.pop()
         if self._quiet < min(_SHORTEST_PAUSE << self._turns // _TURNS_A_DOUBLING, _LONGEST_PAUSE):
             return None
-        line = [*_hunches(evidence), *(Trial(frozenset([peer]), _GENTLE) for peer in sorted(evidence.fractions))]
-        self._quiet, self._turns = 0, self._turns + 1
-        return line[(self._turns - 1) % len(line)]
+        turn, self._quiet, self._turns = self._turns, 0, self._turns + 1
+        hunches, line = _hunches(evidence), sorted(evidence.fractions)
+        if hunches and (turn % 2 == 0 or is_settled):
+            return hunches[turn // 2 % len(hunches)]
+        return Trial(frozenset([line[(turn // 2 if hunches else turn) % len(line)]]), _GENTLE)
 
 
 def _hunches(evidence: Evidence) -> list[Trial]:
-    """That the trainers' links are alike after all, and that peers without trainers have fast ones."""
-    rates, contributors = evidence.rates_mbps, evidence.contributors
-    fastest = max(rates[peer] for peer in contributors)
-    slower = frozenset(peer for peer in contributors if rates[peer] * _WORTH_TRYING < fastest)
-    helpers = frozenset(rates) - contributors
-    return [trial for trial in (Trial(slower, _BOLD, fastest), Trial(helpers, _BOLD)) if trial.peers]
+    """That the trainers' links are alike after all; that they are faster than thought; that helpers' are."""
+    contributors, helpers = evidence.contributors, frozenset(evidence.fractions) - evidence.contributors
+    hunches = [levelling] if (levelling := _levelling(evidence)) else []
+    if helpers:
+        hunches.append(Trial(contributors, _BOLD))
+    if helpers and any(evidence.fractions[peer] for peer in contributors):
+        hunches.append(Trial(helpers, _BOLD))
+    return hunches
+
+
+def _levelling(evidence: Evidence) -> Trial | None:
+    rates = {peer: mbps for peer, mbps in evidence.rates_mbps.items() if peer in evidence.contributors}
+    fastest = max(rates.values())
+    slower = frozenset(peer for peer, mbps in rates.items() if mbps * _UNEVEN < fastest)
+    return Trial(slower, _BOLD, fastest) if slower else None

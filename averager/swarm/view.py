@@ -85,10 +85,12 @@ class View:
 
     def set_roster(self, peers: Iterable[pb.PeerInfo]) -> None:
         before, self.roster = self.roster, {peer.id: peer for peer in peers}
-        me = self.roster.setdefault(self.me.id, self.me)
-        if me.unreachable_reason and not self.me.unreachable_reason:
-            self.note(f"This peer is outbound-only: {me.unreachable_reason}", warning=True)
-        self.me = me
+        me, told = self.me, self.roster.get(self.me.id, self.me)
+        if told.unreachable_reason and not me.unreachable_reason:
+            self.note(f"This peer is outbound-only: {told.unreachable_reason}", warning=True)
+        if me.address:  # nothing else about this peer is the leader's to say
+            me.reachability, me.unreachable_reason = told.reachability, told.unreachable_reason
+        self.roster[me.id] = me
         self.lost = {peer_id: lost for peer_id, lost in self.lost.items() if peer_id not in self.roster}
         for peer in before.values():
             if peer.id not in self.roster:

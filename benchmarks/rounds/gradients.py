@@ -42,13 +42,16 @@ class Gradients:
     second copy of the tensors, which would blur the figure for memory.
     """
 
-    def __init__(self, shapes: list[Shape], peer: int, peers: int) -> None:
+    def __init__(self, shapes: list[Shape], peer: int, peers: int, *, symmetric: bool = False) -> None:
+        """`symmetric` puts the peers at even steps along one line, so that their median is their mean too."""
         generator = torch.Generator().manual_seed(0)
         self.tensors = [torch.zeros(shape) for shape in shapes]
         self._factors = []
         for matrix in self._matrices():
             left = torch.randn(matrix.shape[0], RANK, generator=generator)
             rights = torch.randn(peers, RANK, matrix.shape[1], generator=generator)
+            if symmetric:
+                rights = rights[0] + torch.linspace(-0.5, 0.5, peers).view(-1, 1, 1) * rights[1]
             self._factors.append(_Factors(left, rights[peer], rights.mean(dim=0)))
 
     def fill(self, scale: float) -> None:

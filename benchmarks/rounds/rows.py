@@ -16,6 +16,7 @@ class Row:
     helper_mbit: float | None = None  # The link of a further host, which has a standalone peer and no trainer.
     tls: bool = True  # Ours only: gloo has none, and hivemind always encrypts.
     powersgd_rank: int | None = None  # None sends every value, as fp16.
+    reduction: str = "mean"
     servers: bool = False  # Each trainer uses an `averager serve` on its host, not an embedded peer.
     # Neither timed nor checked: PowerSGD's first round starts from a random Q, and its second repays the error.
     warmup_rounds: int = 2
@@ -40,6 +41,8 @@ ROWS = {
         Row("servers", "25M values through servers", servers=True, rivals=(), baseline="large"),
         Row("fragmented", "25M values as 5,000 tensors", layers=416, rivals=("gloo",), baseline="large"),
         Row("powersgd", "25M values, PowerSGD rank 4", powersgd_rank=4, rivals=("hivemind",)),
+        Row("clipped", "25M values, clipped", reduction="clipped", rivals=(), baseline="large"),
+        Row("median", "25M values, median", reduction="median", rivals=(), baseline="large"),
         Row("huge", "250M values", values=250_000_000, warmup_rounds=1, rivals=(), baseline="large"),
         Row("giant", "one tensor of 2.2 GB, 2 peers", 550_000_000, 0, links=(None,) * 2, warmup_rounds=0, rivals=()),
     ]

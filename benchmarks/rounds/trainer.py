@@ -49,7 +49,12 @@ class Trainer:
 def main(pipe: Connection) -> None:
     seat: Seat = pipe.recv()
     system = importlib.import_module(f"benchmarks.rounds.systems.{seat.system}")
-    gradients = Gradients(transformer_shapes(seat.row.values, seat.row.layers), seat.index, seat.peers)
+    gradients = Gradients(
+        transformer_shapes(seat.row.values, seat.row.layers),
+        seat.index,
+        seat.peers,
+        symmetric=seat.row.reduction != "mean",
+    )
     with system.connect(seat, gradients.tensors) as average:
         trainer = Trainer(gradients, average)
         pipe.send("connected")

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 
 from benchmarks import hosts
-from benchmarks.rounds.measure import MeasurementError
+from benchmarks.rounds.fleet import MeasurementError
 from benchmarks.training import report
 from benchmarks.training.memory import OPTIMIZERS, footprint
 from benchmarks.training.race import race

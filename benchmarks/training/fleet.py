@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.hosts import Host, network
-from benchmarks.rounds.measure import PRIVATE_SHM, MeasurementError
+from benchmarks.rounds.fleet import PRIVATE_SHM, MeasurementError
 
 TRAINERS = 4
 POLL_S = 0.02

@@ -5,12 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averager.compression.codecs import encode
+from averager.compression.codecs import decode, encode
+from averager.compression.devices import to_host
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import TensorVector
 from averager.errors import OverLimit
 from averager.v1 import tensor_pb2 as pb
 from averager.vector import BLOCK, chunk_ranges
+from tests.support import start
 
 GAP = -1.0  # fills the memory between a strided tensor's values
 
@@ -96,6 +98,20 @@ def test_a_buffer_counts_against_its_budget_while_any_chunk_of_it_lives():
 def test_contiguous_float32_is_read_without_a_copy():
     tensor = counting(4 * BLOCK)
     assert TensorVector([tensor]).read(BLOCK, 3 * BLOCK).data_ptr() == tensor[BLOCK:].data_ptr()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_encoding_on_another_thread_waits_for_the_callers_stream_and_goes_through_pinned_memory():
+    tensor = torch.zeros(BLOCK, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        vector = TensorVector([tensor.fill_(3)])
+
+    chunk = start(vector.encode, 0, BLOCK, pb.DTYPE_FLOAT16).result()
+
+    assert decode(chunk).tolist() == [3] * BLOCK
+    assert to_host(tensor).is_pinned()
 
 
 def test_fp16_saturates_where_the_mean_is_beyond_it():

@@ -31,6 +31,7 @@ def test_the_public_fields_keep_their_names_and_values():
     assert hub == {
         "id": "h",
         "name": "hub",
+        "invite": None,
         "address": "127.0.0.1:7700",
         "standalone": True,
         "outbound_only": False,
@@ -42,6 +43,7 @@ def test_the_public_fields_keep_their_names_and_values():
     }
     assert fast == {
         "name": "fast",
+        "invite": None,
         "peer": "h",
         "paused": False,
         "waiting": {"loss": "waiting for 'slow'"},
@@ -51,6 +53,8 @@ def test_the_public_fields_keep_their_names_and_values():
         "rounds": 40,
         "samples_per_second": 512,
         "awaited_seconds": 0,
+        "clipped": False,
+        "clipped_rounds": 0,
         "bytes_sent": 3_000_000,
         "encoded_bytes": 2_000_000,
         "fp32_bytes": 8_000_000,

@@ -27,7 +27,8 @@ def storm(world):
         rank=random.choice([0, 0, 4]),
         shape=random.choice([(16, 16), (1024, 1024)]),  # one reducer, or many
     )
-    machines = _build(world, random.choice([2, 3, 3, 3, 4, 4, 5]), lambda first: _vary(random, habits, first))
+    count, has_invites = random.choice([2, 3, 3, 3, 4, 4, 5]), random.random() < 0.3
+    machines = _build(world, count, lambda first: _vary(random, habits, first), has_invites=has_invites)
     stagger = random.choice([0, 0, 0.1, 3])
     for machine in machines:
         world.clock.after(random.uniform(0, stagger), world.start, machine)
@@ -174,7 +175,7 @@ class Storm:
         self._world.clock.after(seconds, lambda: self._is_over or action(*arguments))
 
 
-def _build(world, count, choose_habits, slowest_latency_seconds=0.1):
+def _build(world, count, choose_habits, slowest_latency_seconds=0.1, has_invites=False):
     """The first two machines have a trainer each. The first can be dialled, and is in every join list."""
     random, names = world.random, "abcde"[:count]
     join = names if random.random() < 0.4 else names[0]
@@ -187,6 +188,7 @@ def _build(world, count, choose_habits, slowest_latency_seconds=0.1):
             join=join,
             habits=[choose_habits(index == 0) for _ in range(trainers)],
             standalone=standalone,
+            invite=name if has_invites and random.random() < 0.5 else "",
             outbound_only=reach == "outbound-only",
             dialable=reach == "open",
             latency_seconds=random.choice([0.0005, 0.005, slowest_latency_seconds]),

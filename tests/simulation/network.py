@@ -9,6 +9,10 @@ def ignore(*_):
     pass
 
 
+def unchanged(message):
+    return message
+
+
 class Machine:
     def __init__(self, clock, name, *, dialable=True, latency_seconds=0.005, transfer_seconds=0.2):
         self.name = name
@@ -16,6 +20,7 @@ class Machine:
         self.dialable = dialable
         self.latency_seconds = latency_seconds
         self.transfer_seconds = transfer_seconds  # for a whole vector
+        self.garble = unchanged  # what becomes of its control messages
         self.accept = None  # set while a peer listens
         self.sockets = {}  # an ordered set
         self._clock = clock
@@ -63,7 +68,7 @@ class Network:
         client.send(header, 2 * self.delay(machine, server.machine))
         return client
 
-    def delay(self, source, target):
+    def delay(self, source, target, message=None):
         return (source.latency_seconds + target.latency_seconds) * (0.5 + self.random.random())
 
     def can_dial(self, source, target):
@@ -93,7 +98,7 @@ class Socket:
     def send(self, message, seconds=0.0):
         if self.is_open:
             network = self._network
-            due = network.clock.now + seconds + network.delay(self.machine, self.other.machine)
+            due = network.clock.now + seconds + network.delay(self.machine, self.other.machine, message)
             self._in_flight.append((due, message))
             network.clock.at(due, self.flush)
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from google.protobuf.text_format import MessageToString
 
+from averager.errors import ProtocolError
 from averager.swarm import effects
 from averager.swarm.contacts import Cause, Trouble
 from averager.swarm.node import Node
@@ -14,12 +15,13 @@ from tests.simulation.exchange import Exchanges
 
 SILENCE_SECONDS = 5.0
 LINGER_SECONDS = 5.0
+SIGNED = b"by the authority"
 
 
 class Peer:
     def __init__(self, world, machine, me, join):
         self.world, self.machine, self.id = world, machine, me.id
-        self.node = Node(me, join, SILENCE_SECONDS, world.clock.now)
+        self.node = Node(me, join, SILENCE_SECONDS, world.clock.now, lambda revocation: revocation.signature == SIGNED)
         self.member = self.node.member
         self.exchanges = Exchanges(self)
         self.trainers = {}  # by id
@@ -29,16 +31,39 @@ class Peer:
         self._accepted_links = itertools.count(1)
         self._timer_due = math.inf
         self._waits = []
+        self._is_step_due = False
         machine.accept = self._accept if me.address else None
         self.after(0, self.act)
 
     def act(self, give_input=None, *arguments):
-        """Every input to the node goes through this."""
+        """Every input to the node goes through this, but for notices."""
         if not self.is_alive:
             return
+        self._step_if_due()
         self.node.advance(self.world.clock.now)
         if give_input:
             give_input(*arguments)
+        self._step()
+
+    def _hear(self, link, notice):
+        """Notices that arrive together share one step."""
+        if not self.is_alive:
+            return
+        self.node.advance(self.world.clock.now)
+        self.node.on_notice(link, notice)
+        if not self._is_step_due:
+            self._is_step_due = True
+            self.after(self._seconds_until_step(), self._step_if_due)
+
+    def _seconds_until_step(self):
+        return self.world.random.choice([0, 0.002])
+
+    def _step_if_due(self):
+        if self._is_step_due:
+            self._step()
+
+    def _step(self):
+        self._is_step_due = False
         for effect in self.node.step():
             self._perform(effect)
         self._set_timer()
@@ -119,7 +144,8 @@ class Peer:
                 if socket := self._links.pop(link, None):
                     socket.close()
             case effects.Dial(link, address):
-                self._open(link, world.network.dial(self.machine, address, ("follow",)), pb.Order, self.node.on_order)
+                socket = world.network.dial(self.machine, address, ("follow",))
+                self._open(link, socket, pb.Order, partial(self.act, self.node.on_order))
             case effects.Greet(address, greeting, timeout_seconds):
                 on_answer = partial(self._on_answer, address, greeting.callee)
                 self.greet(address, greeting, timeout_seconds, on_answer)
@@ -131,14 +157,15 @@ class Peer:
                 if trainer := self.trainers.get(refusal.trainer):
                     trainer.on_refusal(refusal)
             case effects.WriteOff(peer):
-                world.guarantees.on_write_off(self, world.peers[peer])
+                if peer in world.peers:  # else a garbled roster made it up
+                    world.guarantees.on_write_off(self, world.peers[peer])
                 self.exchanges.disconnect(peer)
             case effects.Note(text):
                 world.log(self.machine.name, text)
 
     def _send(self, link, message):
         if socket := self._links.get(link):
-            socket.send(message.SerializeToString())
+            socket.send(self.machine.garble(message).SerializeToString())
             if self.world.traces_messages:
                 text = MessageToString(message, as_one_line=True)
                 self.world.log(self.machine.name, f"    → {socket.other.machine.name}: {text}")
@@ -152,8 +179,16 @@ class Peer:
             self._links.pop(link, None)
             self.act(self.node.on_closed, link)
 
+        def on_message(data):
+            try:
+                deliver(link, message_type.FromString(data))
+            except ProtocolError as error:
+                self.world.on_refusal(socket.other.machine, error)
+                socket.cancel()
+                on_closed()
+
         self._links[link] = socket
-        socket.on_message = lambda data: self.act(deliver, link, message_type.FromString(data))
+        socket.on_message = on_message
         socket.on_closed = on_closed
 
     def _accept(self, socket, header):
@@ -161,9 +196,12 @@ class Peer:
             case "greet", data:
                 self.act(self._answer, socket, pb.Greeting.FromString(data))
             case ("follow",):
-                self._open(next(self._accepted_links), socket, pb.Notice, self.node.on_notice)
+                self._open(next(self._accepted_links), socket, pb.Notice, self._hear)
             case "reduce", attempt, sender:
                 self.exchanges.serve(socket, attempt, sender)
 
     def _answer(self, socket, greeting):
-        socket.send(self.node.on_greeting(greeting).SerializeToString())
+        if answer := self.node.on_greeting(greeting):
+            socket.send(answer.SerializeToString())
+        else:
+            socket.close()

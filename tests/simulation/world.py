@@ -5,11 +5,12 @@ import itertools
 from dataclasses import dataclass, field
 from random import Random
 
+from averager.identity import name_prefix
 from averager.swarm.leader import Leader
 from averager.v1 import swarm_pb2 as pb
 from tests.simulation.clock import Clock
 from tests.simulation.guarantees import Guarantees, require
-from tests.simulation.network import Machine, Network
+from tests.simulation.network import Machine, Network, unchanged
 from tests.simulation.peer import Peer
 from tests.simulation.trainer import Habits, Trainer
 
@@ -23,15 +24,18 @@ class Setup:
     outbound_only: bool
     habits: list  # one for each trainer
     trainer_name: str
+    invite: str
     peer: Peer | None = None
     trainers: list = field(default_factory=list)
 
 
 class World:
+    peer_type, network_type = Peer, Network
+
     def __init__(self, seed=0, *, traces_messages=False):
         self.random = Random(seed)
         self.clock = Clock()
-        self.network = Network(self.clock, self.random)
+        self.network = self.network_type(self.clock, self.random)
         self.guarantees = Guarantees()
         self.traces_messages = traces_messages
         self.setups = {}  # by machine
@@ -43,13 +47,17 @@ class World:
 
     # Building.
 
-    def add(self, name, *, join=(), habits=None, standalone=False, outbound_only=False, trainer_name=None, **link):
+    def add(
+        self, name, *, join=(), habits=None, standalone=False, outbound_only=False, trainer_name=None, invite="", **link
+    ):
         """A machine that is not started yet. `join` holds machines' names."""
         machine = Machine(self.clock, name, **link)
         self.network.machines[machine.address] = machine
         addresses = [f"{other}:7700" for other in join]
         habits = [Habits()] if habits is None else habits
-        self.setups[machine] = Setup(addresses, standalone, outbound_only, habits, trainer_name or name)
+        self.setups[machine] = Setup(
+            addresses, standalone, outbound_only, habits, name_prefix(invite) + (trainer_name or name), invite
+        )
         return machine
 
     def start(self, machine):
@@ -57,14 +65,15 @@ class World:
         setup = self.setups[machine]
         if self.is_up(machine):
             return
-        me = pb.PeerInfo(id=f"{self.random.getrandbits(24):06x}-{machine.name}", name=machine.name)
+        me = pb.PeerInfo(name=name_prefix(setup.invite) + machine.name)
+        me.id = _on_invite(f"{self.random.getrandbits(24):06x}-{machine.name}", setup.invite)
         me.standalone = setup.standalone
         if setup.outbound_only:
             me.reachability = pb.REACHABILITY_OUTBOUND_ONLY
         else:
             me.address = machine.address
         self.log(machine.name, f"STARTS as {me.id}")
-        setup.peer = self.peers[me.id] = Peer(self, machine, me, setup.join)
+        setup.peer = self.peers[me.id] = self.peer_type(self, machine, me, setup.join)
         for trainer in self.trainers_on(machine):
             setup.peer.after(self.random.uniform(0, 0.5), trainer.attach, setup.peer)
         self.replace_trainers(machine)
@@ -75,7 +84,7 @@ class World:
         earlier, setup.trainers = setup.trainers, []
         for habits, trainer in itertools.zip_longest(setup.habits, earlier):
             if trainer is None or not trainer.is_alive:
-                trainer_id = f"{machine.name}#{next(self._trainer_numbers)}"
+                trainer_id = _on_invite(f"{machine.name}#{next(self._trainer_numbers)}", setup.invite)
                 trainer = Trainer(self, machine, trainer_id, setup.trainer_name, dataclasses.replace(habits))
                 self.trainers[trainer_id] = trainer
                 trainer.attach(setup.peer)
@@ -143,6 +152,10 @@ class World:
         for action in self._traps.pop(moment, ()):
             self.clock.after(0, action, machine)
 
+    def on_refusal(self, sender, error):
+        require(sender.garble is not unchanged, f"a message from {sender.name} was refused: {error}")
+        self.log(sender.name, f"IS HUNG UP ON: {error}")
+
     # Running and looking.
 
     def run(self, seconds):
@@ -181,6 +194,10 @@ class World:
     @property
     def transcript(self):
         return "\n".join(f"{now:8.3f}  {who:<8}{text}" for now, who, text in self._lines)
+
+
+def _on_invite(member_id, invite):
+    return f"{member_id}@{invite}" if invite else member_id
 
 
 def _names(machines):

@@ -23,7 +23,7 @@ def slowest_link_seconds(contributors, candidates, fractions):
         1 + (contributors - 2) * fraction if candidate.contributes else contributors * fraction
         for candidate, fraction in zip(candidates, fractions, strict=True)
     )
-    return max(vectors / candidate.speed for vectors, candidate in zip(traffic, candidates, strict=True))
+    return max(vectors / candidate.mbps for vectors, candidate in zip(traffic, candidates, strict=True))
 
 
 def every_split(parts):
@@ -48,8 +48,8 @@ def test_shares_tile_the_vector_in_whole_blocks(swarm, blocks):
     assert [0, *(share.stop for share in shares)] == [*(share.start for share in shares), blocks * BLOCK]
     assert all(share.start < share.stop and share.stop % BLOCK == 0 for share in shares)
     assert len({share.peer for share in shares}) == len(shares) <= MOST_REDUCERS
-    assert chunk_values(shares, swarm[0]) % BLOCK == 0
-    assert 0 < chunk_values(shares, swarm[0]) <= LARGEST_CHUNK
+    assert chunk_values(shares, swarm[0], 1) % BLOCK == 0
+    assert 0 < chunk_values(shares, swarm[0], 1) <= LARGEST_CHUNK
 
 
 @pytest.mark.parametrize("contributors", [1, 2])

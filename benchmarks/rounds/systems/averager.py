@@ -34,6 +34,7 @@ def connect(seat: Seat, tensors: list[torch.Tensor]) -> Iterator[Average]:
     trainer = functools.partial(
         Averager,
         compression=f"powersgd:{row.powersgd_rank}" if row.powersgd_rank else "fp16",
+        reduction=row.reduction,
         min_trainers=seat.peers,
         insecure=not row.tls,
     )

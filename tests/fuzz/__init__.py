@@ -1,0 +1,1 @@
+"""Bad input for every decoder: seeded in the tests, and guided by coverage under `make fuzz`."""

@@ -1,0 +1,117 @@
+"""Each target takes any bytes. It may return or raise an `AveragerError`, and anything else is a bug."""
+
+import base64
+import hashlib
+import tempfile
+from pathlib import Path
+
+import torch
+
+from averager.address import parse_address, parse_join
+from averager.cli.config import serve_settings
+from averager.compression.codecs import Encoded, decode, encode
+from averager.peer.frames import Frame, pack
+from averager.rpc.authority import Authority
+from averager.rpc.invites import read_invite, write_invite
+from averager.rpc.streams import parse
+from averager.swarm.checks import check_notice, check_order
+from averager.swarm.manifests import Assembly, digest_of, first_difference
+from averager.swarm.notes import is_sound, write_note
+from averager.v1 import swarm_pb2 as pb
+from averager.v1.peer_pb2 import Upload
+from averager.v1.tensor_pb2 import DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_FLOAT32, DTYPE_INT8, ManifestPage, TensorSpec
+from averager_client._training.documents import Document, Reader
+from tests.support import SECRET, noise
+
+
+def chunk(data):
+    """The hand-written frame reader must agree with protobuf's."""
+    found = Frame(Upload, data).chunk()
+    expected = Upload.FromString(data).chunk
+    assert found == Encoded(expected.offset, expected.dtype, expected.values, expected.scales)
+    assert decode(found).isfinite().all()
+
+
+def manifest(data):
+    assembly = Assembly()
+    assembly.add(parse(ManifestPage, data))
+    assert digest_of(assembly.specs)
+    assert first_difference(assembly.specs, [_SPEC])
+
+
+def notice(data):
+    check_notice(parse(pb.Notice, data), "sender")
+
+
+def order(data):
+    check_order(parse(pb.Order, data))
+
+
+def note(data):
+    is_sound(data)
+
+
+def snapshot(data):
+    """With a hash that fits, or little would get past it."""
+    parts = [[data + hashlib.sha256(data).digest()], []]
+    Reader(lambda: parts.pop(0), largest_bytes=2**20).read()
+
+
+def invite(data):
+    """With a checksum that fits, likewise."""
+    text = base64.urlsafe_b64encode(data + hashlib.sha256(data).digest()[:4]).decode().rstrip("=")
+    credentials = read_invite(f"averager-invite-1.{text}")
+    assert credentials.in_pem()
+    assert credentials.lapse() is None or credentials.invite
+    assert not credentials.is_genuine(pb.Revocation(name="x", signature=data[:70]))
+
+
+def address(data):
+    for parsed in parse_join(data.decode(errors="surrogateescape")):
+        assert parse_address(str(parsed)) == parsed
+
+
+def config(data):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "averager.toml")).write_bytes(data)
+        serve_settings(str(path), secret_file=str(_secret_in(folder)))
+
+
+def _secret_in(folder):
+    """It outranks the config's, so that no made-up path is ever read."""
+    (path := Path(folder, "secret")).write_text(SECRET)
+    return path
+
+
+_SPEC = TensorSpec(name="weight", shape=[3, 4], source_dtype=DTYPE_FLOAT32, wire_dtype=DTYPE_FLOAT16)
+_PEER = pb.PeerInfo(id="sender", name="lab", address="lab:7700")
+_PLAN = pb.Plan(
+    contributions=[pb.Contribution(trainer="t", peer="sender", weight=1, wire_dtype=DTYPE_INT8)],
+    shares=[pb.Share(peer="sender", stop=512)],
+    chunk_values=256,
+    result_dtype=DTYPE_INT8,
+)
+_REPORT = pb.Report(
+    trainers=[pb.Trainer(id="t", min_trainers=2)], offers=[pb.Offer(trainer="t", values=256, wire_dtype=DTYPE_INT8)]
+)
+_TREE = {"weights": {"w": torch.ones(2, 3)}, "id": b"id", "groups": [(1.5, None, "text")]}
+_TOKEN = write_invite(Authority(SECRET).invite("ada"))
+
+# Sound inputs to start from.
+EXAMPLES = {
+    chunk: [
+        pack(Upload(), encode(noise(256), dtype))
+        for dtype in (DTYPE_FLOAT32, DTYPE_FLOAT16, DTYPE_BFLOAT16, DTYPE_INT8)
+    ],
+    manifest: [ManifestPage(digest=b"digest", tensors=[_SPEC, _SPEC], last=True).SerializeToString()],
+    notice: [pb.Notice(hello=pb.Hello(peer=_PEER, plans=[_PLAN], report=_REPORT)).SerializeToString()],
+    order: [
+        pb.Order(plan=_PLAN).SerializeToString(),
+        pb.Order(roster={"leadership": {"leader": _PEER}, "peers": [_PEER], "silence_seconds": 5}).SerializeToString(),
+    ],
+    note: [write_note({"settings": {"groups": [{"lr": 0.1}]}, "counters": {}})],
+    snapshot: [b"".join(Document(_TREE).parts(1024))[:-32]],
+    invite: [base64.urlsafe_b64decode(_TOKEN.partition(".")[2] + "==")[:-4]],
+    address: [b"lab.example.org:7700, [::1]:80,10.0.0.1", b"[fe80::1%eth0]:1"],
+    config: [b'version = 1\nlisten = "127.0.0.1:0"\njoin = ["a", "b:1"]\nmemory = "8GB"\nsilence = 2.5\nname = "x"\n'],
+}
