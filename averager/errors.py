@@ -21,7 +21,7 @@ class NonFiniteError(TensorError):
 
 
 class MismatchError(AveragerError):
-    """This trainer's shapes, PowerSGD rank or reduction differ from those of its run."""
+    """This trainer's shapes, PowerSGD rank, reduction or optimizer settings differ from those of its run."""
 
 
 class AuthError(AveragerError):
@@ -75,3 +75,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the valid choice nearest to a mistyped word, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:]}."

@@ -4,10 +4,12 @@ import secrets
 import unicodedata
 
 INVITE_PREFIX = "averager-invite-"
+_LONGEST_SECRET = 768
 
 
 def is_invite(secret: str) -> bool:
-    return INVITE_PREFIX in secret  # anywhere, or one pasted with its quotes would be taken for a wrong secret
+    """Also one that is pasted with its quotes or without its start, which must not pass for a secret."""
+    return INVITE_PREFIX in secret or len(secret) > _LONGEST_SECRET
 
 
 def new_id(invite: str = "") -> str:

@@ -10,6 +10,7 @@ WEIGHT = 1e15  # and its inverse at the least, so that the ratio of two weights 
 
 NAME_CHARACTERS = 128  # of a run, key, trainer or peer
 INVITE_NAME_CHARACTERS = 40
+BANDWIDTH_MBPS = (1e-3, 1e7)
 
 # Of one swarm.
 SILENCE_SECONDS = (0.2, 3600.0)
@@ -25,3 +26,11 @@ OFFER_BYTES_A_PEER = 2 * 2**20  # they all go in one message
 ATTEMPTS_A_PEER = 4096
 STREAMS_A_CALLER = 2048
 STREAMS = 16_384
+
+COUNT = 2**62  # of rounds, terms, steps and the like
+FAILURES = 2**30
+
+
+def after(count: int, limit: int = COUNT) -> int:
+    """Counting stops at the limit. Else one peer that named it would have everyone's next message refused."""
+    return min(count + 1, limit)

@@ -91,6 +91,8 @@ def parse_secret(secret: object) -> str | None:
     if not isinstance(secret, str):
         raise ConfigError(f"secret must be a string, found {type(secret).__name__}.")
     secret = secret.lstrip("\ufeff").strip()
+    if os.path.isfile(secret):
+        raise ConfigError("The secret is the name of a file. Give that as AVERAGER_SECRET_FILE or --secret-file.")
     if len(secret) < SHORTEST_SECRET:
         raise ConfigError(
             f"The secret has {len(secret)} characters and needs at least {SHORTEST_SECRET}. "
@@ -170,7 +172,7 @@ def parse_switch(value: object, what: str) -> bool:
 
 
 def parse_bandwidth(value: object) -> float:
-    return parse_number(value, "bandwidth (Mbit/s)", 0.001, 1e7)
+    return parse_number(value, "bandwidth (Mbit/s)", *limits.BANDWIDTH_MBPS)
 
 
 def parse_silence(value: object) -> float:

@@ -1,4 +1,4 @@
-"""An owner for background tasks."""
+"""Small parts for asyncio: an owner for background tasks, and ways to wait."""
 
 import asyncio
 import logging

@@ -1,6 +1,6 @@
 """The geometry of the vector that a round averages: its tensors end to end, each padded to whole blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from averager.v1 import tensor_pb2 as pb
 
@@ -11,6 +11,15 @@ LARGEST_CHUNK = 1024 * BLOCK
 
 SCALED_DTYPES = (pb.DTYPE_FLOAT16, pb.DTYPE_INT8)
 VALUE_BYTES = {pb.DTYPE_FLOAT32: 4, pb.DTYPE_FLOAT16: 2, pb.DTYPE_BFLOAT16: 2, pb.DTYPE_INT8: 1}
+_BY_PRECISION = [pb.DTYPE_INT8, pb.DTYPE_BFLOAT16, pb.DTYPE_FLOAT16, pb.DTYPE_FLOAT32]
+
+
+def most_precise(dtypes: Iterable[pb.Dtype.ValueType]) -> pb.Dtype.ValueType:
+    return max(dtypes, key=_BY_PRECISION.index)
+
+
+def megabits(values: int, dtype: pb.Dtype.ValueType) -> float:
+    return 8e-6 * encoded_size(values, dtype)
 
 
 def encoded_size(values: int, dtype: pb.Dtype.ValueType) -> int:

@@ -18,7 +18,7 @@ TYPES = {number: name[5:].lower() for name, number in vars(FieldDescriptor).item
 def python_api():
     for name in averager_client.__all__:
         kind = getattr(averager_client, name)
-        bases = [base.__name__ for base in kind.__mro__[1:-2] if issubclass(kind, Exception)]
+        bases = [base.__name__ for base in kind.__bases__ if issubclass(kind, Exception)]
         yield f"class {name}({', '.join(bases)})"
         if dataclasses.is_dataclass(kind):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))

@@ -9,7 +9,7 @@ from averager import limits
 from averager.address import Address
 from averager.cli.asking import TIMEOUT_SECONDS, fetch_report, require_answer
 from averager.errors import ConfigError, PeerError, suggest
-from averager.identity import fold, new_id
+from averager.identity import fold, is_invite, new_id
 from averager.loop import new_event_loop
 from averager.monitor.report import Report
 from averager.monitor.text import counted
@@ -76,6 +76,8 @@ async def _spread(dialer: Dialer, address: str, revocation: Revocation) -> Repor
 
 
 def parse_invite_name(text: str) -> str:
+    if is_invite(text):
+        raise ConfigError("NAME must be the volunteer's name, and this is their invite.")
     name, longest = " ".join(text.split()), limits.INVITE_NAME_CHARACTERS
     if not (0 < len(name) <= longest and name.isprintable()) or "/" in fold(name):
         raise ConfigError(f"NAME must have 1 to {longest} printable characters and no '/', found {text[:200]!r}.")
@@ -83,7 +85,7 @@ def parse_invite_name(text: str) -> str:
 
 
 def parse_duration(text: str) -> datetime.timedelta:
-    match = _DURATION.fullmatch(text.strip().lower())
+    match = None if text.strip().endswith("M") else _DURATION.fullmatch(text.strip().lower())  # "6M" may mean months
     unit = _UNIT_ALIASES.get(match[2], match[2]) if match else "?"
     seconds = next((float(match[1]) * n for name, n in _UNIT_SECONDS.items() if match and name.startswith(unit)), 0.0)
     if not 1 <= seconds <= _LONGEST_DAYS * _UNIT_SECONDS["days"]:

@@ -10,7 +10,7 @@ import torch
 from averager.compression.devices import to_device, to_host
 from averager.errors import NonFiniteChunk, ProtocolError
 from averager.v1 import tensor_pb2 as pb
-from averager.vector import BLOCK, LARGEST_CHUNK, SCALED_DTYPES
+from averager.vector import BLOCK, LARGEST_CHUNK, SCALED_DTYPES, scales_size
 
 # Anything larger rounds to infinity in some codec.
 LARGEST_VALUE = torch.finfo(torch.bfloat16).max
@@ -45,7 +45,7 @@ class Encoded:
         if dtype not in _STORAGE:
             raise ProtocolError(f"a chunk states dtype {dtype}, which is no wire dtype")
         blocks, rest = divmod(len(values), BLOCK * _STORAGE[dtype].itemsize)
-        if rest or not blocks or len(scales) != (4 * blocks if dtype in SCALED_DTYPES else 0):
+        if rest or not blocks or len(scales) != scales_size(blocks * BLOCK, dtype):
             raise ProtocolError(
                 f"a chunk of {pb.Dtype.Name(dtype)} has {len(values)} bytes of values and "
                 f"{len(scales)} of scales, which do not make whole blocks"
@@ -64,12 +64,11 @@ class Encoded:
         if not is_finite:
             raise NonFiniteChunk(f"values {self.offset} to {self.stop} are not all finite")
 
-    def cut(self, start: int, stop: int) -> "Encoded":
-        """The blocks of this chunk that lie in a range of the vector."""
-        first, last = max(start - self.offset, 0), stop - self.offset
-        size = _STORAGE[self.dtype].itemsize
-        scales = self.scales[4 * first // BLOCK : 4 * last // BLOCK]
-        return Encoded(self.offset + first, self.dtype, memoryview(self.values)[first * size : last * size], scales)
+    def before(self, stop: int) -> "Encoded":
+        """The blocks of this chunk that lie before a point of the vector."""
+        count = stop - self.offset
+        values = memoryview(self.values)[: count * _STORAGE[self.dtype].itemsize]
+        return Encoded(self.offset, self.dtype, values, self.scales[: scales_size(count, self.dtype)])
 
     @property
     def stop(self) -> int:

@@ -18,9 +18,16 @@ class Fence:
         """Work inside comes after that moment, on streams of its own so that it does not queue behind training."""
         with ExitStack() as stack:
             for device, event in self._events.items():
+                stack.enter_context(torch.cuda.device(device))  # else leaving would open a context on the first GPU
                 _side_stream(device).wait_event(event)
                 stack.enter_context(torch.cuda.stream(_side_stream(device)))
             yield
+
+
+def finish_work(tensors: Iterable[torch.Tensor]) -> None:
+    """Waits for what this thread has queued on their devices, so that another thread's stream may follow."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

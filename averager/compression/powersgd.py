@@ -83,8 +83,11 @@ class Factorisation:
                 self._own_q.update(zip(batch, _product(u.mT, self._corrected(batch)).mT, strict=True))
         return dict(self._own_q)
 
-    def commit(self, mean_q: Mapping[str, torch.Tensor], unapplied: Container[str] = ()) -> None:
-        """Nobody will use the means of the `unapplied` tensors, so their errors are still owed."""
+    def commit(self, mean_q: Mapping[str, torch.Tensor], unapplied: Container[str] = (), shrink: float = 1.0) -> None:
+        """Nobody will use the means of the `unapplied` tensors, so their errors are still owed.
+
+        A contribution that was clipped to `shrink` of itself leaves that much error, or one spike would never end.
+        """
         memory = self._memory
         for batch in self._batches:
             bases = orthonormalise(_stack(mean_q, batch)).to(self._device(batch))
@@ -94,6 +97,8 @@ class Factorisation:
             is_huge = _stack(self._own_q, batch).abs().max() > _LARGEST_ERROR
             for name in batch:
                 self._keep_residual(name, applied=name not in unapplied)
+                if shrink < 1:
+                    memory.errors[name].mul_(shrink)
                 if is_huge:
                     memory.errors[name].clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
         memory.weight = self._weight or memory.weight

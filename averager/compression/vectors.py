@@ -47,7 +47,7 @@ class TensorVector:
             return pieces[0]
         make = torch.zeros if any(lengths[1::2]) else torch.empty
         values = make(stop - start, dtype=torch.float32, device=pieces[0].device)
-        torch._foreach_copy_(_slots(values, pieces, lengths), pieces)
+        _copy_all(_slots(values, pieces, lengths), pieces)
         return values
 
     def encode(self, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
@@ -61,7 +61,7 @@ class TensorVector:
                 decode(chunk, out=pieces[0])
                 continue
             values = decode(chunk, out=torch.empty(sum(lengths), dtype=torch.float32, device=pieces[0].device))
-            torch._foreach_copy_(pieces, _slots(values, pieces, lengths))
+            _copy_all(pieces, _slots(values, pieces, lengths))
             saturate(pieces)
 
     def _pieces(self, start: int, stop: int) -> tuple[list[torch.Tensor], list[int]]:
@@ -83,6 +83,12 @@ def saturate(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.dtype == torch.float16:
             tensor.clamp_(-_LARGEST_HALF, _LARGEST_HALF)
+
+
+def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Not `_foreach_copy_`: on CUDA some releases of torch take every target for the first one's dtype."""
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def _is_whole_range(piece: torch.Tensor, length: int) -> bool:

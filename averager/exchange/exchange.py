@@ -12,9 +12,9 @@ from averager.compression.vectors import Source
 from averager.errors import ProtocolError
 from averager.exchange.lanes import Lane, LaneBroken, OwnLane, SendingStopped, UploadRefused
 from averager.exchange.meter import FlowMeter
-from averager.exchange.parts import Part, exact_from, length_of, parts_of, share_ranges, weighted_sum
+from averager.exchange.parts import Part, exact_from, parts_of, share_ranges, weighted_sum
 from averager.exchange.reduction import AttemptOver, Reduction, require_range
-from averager.swarm.plans import most_precise
+from averager.swarm.shares import length_of
 from averager.tasks import Signal, Tasks, wait_briefly
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
@@ -76,7 +76,7 @@ class Exchange:
         self._uploaded_bytes = 0
         self._over = asyncio.Event()
         share = next((share for share in plan.shares if share.peer == me), None)
-        start, stop = (share.start, share.stop) if share and not sources else (0, length_of(plan))
+        start, stop = (share.start, share.stop) if share and not sources else (0, length_of(plan.shares))
         staged = EncodedVector(start, stop, plan.result_dtype, self._exact_from, budget)
         self._staged: EncodedVector | None = staged
         self.reduction = share and Reduction(plan, share, staged, self._on_bad_upload, self._on_norms)
@@ -129,14 +129,14 @@ class Exchange:
 
     def _window(self, route: _Route) -> int:
         """In ranges."""
-        vector_bytes = encoded_size(length_of(self.plan), self.plan.result_dtype)
+        vector_bytes = encoded_size(length_of(self.plan.shares), self.plan.result_dtype)
         window_bytes = min(max(vector_bytes / _WINDOWS_A_VECTOR, _SMALLEST_WINDOW_BYTES), _LARGEST_WINDOW_BYTES)
         return max(round(len(route.ranges) * window_bytes / vector_bytes), _SMALLEST_WINDOW_RANGES)
 
     def _encode(self, part: Part, start: int, stop: int) -> Encoded:
         first, *rest = own = part.contributions
         is_exact = start >= self._exact_from
-        dtype = DTYPE_FLOAT32 if is_exact else most_precise(c.wire_dtype for c in own)
+        dtype = DTYPE_FLOAT32 if is_exact else part.dtype
         if not rest:
             return self._sources[first.trainer].encode(start, stop, dtype)
         weight = sum(contribution.weight for contribution in own)

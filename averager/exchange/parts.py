@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from averager.compression.codecs import Encoded, decode, norm_of
+from averager.swarm.shares import length_of
 from averager.v1 import swarm_pb2 as pb
-from averager.vector import chunk_ranges
+from averager.v1.tensor_pb2 import Dtype
+from averager.vector import chunk_ranges, most_precise
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,10 @@ class Part:
     peer: str
     contributions: list[pb.Contribution]
     factor: float  # in the sum
+
+    @property
+    def dtype(self) -> Dtype.ValueType:
+        return most_precise(contribution.wire_dtype for contribution in self.contributions)
 
 
 def parts_of(plan: pb.Plan) -> list[Part]:
@@ -32,12 +38,8 @@ def parts_of(plan: pb.Plan) -> list[Part]:
     return [Part(peer, own, sum(c.weight / total for c in own)) for peer, own in by_peer.items()]
 
 
-def length_of(plan: pb.Plan) -> int:
-    return plan.shares[-1].stop if plan.shares else 0
-
-
 def exact_from(plan: pb.Plan) -> int:
-    return length_of(plan) - plan.exact_values
+    return length_of(plan.shares) - plan.exact_values
 
 
 def share_ranges(plan: pb.Plan, share: pb.Share) -> list[tuple[int, int]]:

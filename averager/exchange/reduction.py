@@ -5,7 +5,7 @@ A range is reduced once every part of it is here. The result is encoded once, an
 
 import math
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -17,7 +17,7 @@ from averager.exchange.meter import FlowMeter
 from averager.exchange.parts import exact_from, median, parts_of, share_ranges, weighted_sum
 from averager.tasks import Signal
 from averager.v1 import swarm_pb2 as pb
-from averager.v1.tensor_pb2 import DTYPE_FLOAT32
+from averager.v1.tensor_pb2 import DTYPE_FLOAT32, Dtype
 
 _RANGES_AHEAD = 2  # of the slowest sender. Past that a stream is not read, and flow control holds its sender back.
 
@@ -43,8 +43,10 @@ class Reduction:
         self._on_failure, self._on_norms = on_failure, on_norms
         self._exact_from = exact_from(plan)
         self._parts = parts_of(plan)
-        self._widths = Counter(part.peer for part in self._parts)  # each sender's chunks for one range
-        self._inboxes: dict[str, deque[Encoded]] = {sender: deque() for sender in self._widths}
+        self._dtypes: dict[str, list[Dtype.ValueType]] = {}  # of each sender's chunks for one range
+        for part in self._parts:
+            self._dtypes.setdefault(part.peer, []).append(part.dtype)
+        self._inboxes: dict[str, deque[Encoded]] = {sender: deque() for sender in self._dtypes}
         self._unopened = {contribution.peer for contribution in plan.contributions}
         self._refusals: dict[str, ProtocolError] = {}
         self._norms = [0.0] * len(self._parts)
@@ -56,14 +58,17 @@ class Reduction:
         if sender not in self._unopened:
             raise ProtocolError(f"peer {sender!r} has no stream left to open in this attempt")
         self._unopened.remove(sender)
-        return len(self.ranges) * self._widths[sender]
+        return len(self.ranges) * len(self._dtypes.get(sender, ()))
 
     async def add(self, sender: str, chunk: Encoded) -> None:
         self._raise_if_over()
-        inbox, width = self._inboxes[sender], self._widths[sender]
+        inbox, width = self._inboxes[sender], len(self._dtypes[sender])
         require_range(chunk, self.ranges[len(self._means) + len(inbox) // width])
+        planned = DTYPE_FLOAT32 if chunk.offset >= self._exact_from else self._dtypes[sender][len(inbox) % width]
+        if chunk.dtype != planned:
+            raise ProtocolError(f"expected {Dtype.Name(planned)}, found {Dtype.Name(chunk.dtype)}")
         inbox.append(chunk)
-        if len(inbox) == width and all(len(self._inboxes[peer]) >= owed for peer, owed in self._widths.items()):
+        if len(inbox) == width and all(len(self._inboxes[peer]) >= len(owed) for peer, owed in self._dtypes.items()):
             self._advance()
         while len(inbox) >= _RANGES_AHEAD * width:
             await self._advanced.wait()

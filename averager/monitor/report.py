@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from averager.identity import invite_of
-from averager.swarm.view import can_lead
+from averager.swarm.view import is_dialable
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import swarm_pb2, tensor_pb2
 
@@ -118,7 +118,7 @@ def _peer(info: swarm_pb2.PeerInfo, link: pb.PeerStatus) -> PeerReport:
         invite=invite_of(info.id) or None,
         address=info.address or None,
         standalone=info.standalone,
-        outbound_only=not can_lead(info),
+        outbound_only=not is_dialable(info),
         unreachable_reason=info.unreachable_reason or None,
         declared_mbps=_amount(info.bandwidth_mbps) or None,
         measured_mbps=_amount(link.measured_mbps) or None,

@@ -10,7 +10,7 @@ from averager.peer.pipes import Pipe
 from averager.peer.relay import Relay
 from averager.peer.rounds import Mean, Rounds
 from averager.peer.status import StatusDesk
-from averager.swarm.view import can_lead
+from averager.swarm.view import is_dialable
 from averager.v1 import peer_pb2, trainer_pb2
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
@@ -93,7 +93,7 @@ class LocalAttachment:
     @property
     def address(self) -> str:
         me = self._driver.node.view.me
-        return me.address if can_lead(me) else ""
+        return me.address if is_dialable(me) else ""
 
     @property
     def is_attached(self) -> bool:

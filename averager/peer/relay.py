@@ -10,7 +10,7 @@ from averager.rpc.dialer import Dialer
 from averager.swarm import effects
 from averager.swarm.follower import Follower
 from averager.swarm.leader import Leader
-from averager.swarm.view import can_lead
+from averager.swarm.view import is_dialable
 from averager.tasks import Tasks
 from averager.v1 import swarm_pb2
 from averager.v1 import training_pb2 as pb
@@ -38,7 +38,7 @@ class Relay:
             pipe.close()
         elif host.id == view.me.id:
             self._hand_over(wish, pipe)
-        elif can_lead(host) and not wish.via_leader:
+        elif is_dialable(host) and not wish.via_leader:
             self._tasks.spawn(pull(self._dialer.channel(view.address_of(host), host.id), wish, pipe))
         elif isinstance(role, Follower):
             self._tasks.spawn(pull(self._towards_leader(role), wish, pipe))

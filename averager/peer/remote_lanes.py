@@ -12,7 +12,7 @@ from averager.exchange.lanes import LaneBroken, SendingStopped, UploadRefused
 from averager.exchange.meter import FlowMeter
 from averager.exchange.reduction import AttemptOver, Reduction
 from averager.peer.frames import Frame, pack
-from averager.rpc.dialer import Dialer
+from averager.rpc.dialer import Dialer, bare_greeting
 from averager.rpc.streams import Call, Stream, StreamClosed
 from averager.swarm.contacts import Trouble
 from averager.swarm.view import View
@@ -48,7 +48,9 @@ class Connections:
 
     async def probe(self, reducer: str) -> None:
         if reducer in self._view.roster:
-            answer = await self._dialer.greet(self._address(reducer), None, self._view.silence_seconds)
+            answer = await self._dialer.greet(
+                self._address(reducer), bare_greeting(reducer), self._view.silence_seconds
+            )
             if isinstance(answer, Trouble):
                 raise LaneBroken(answer.reason)
 

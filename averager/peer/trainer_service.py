@@ -14,9 +14,9 @@ from averager.identity import invite_of, may_speak_for
 from averager.peer.attachment import LocalAttachment
 from averager.peer.driver import Driver
 from averager.peer.frames import pack
+from averager.peer.receiving import receive_manifest, receive_values
 from averager.peer.relay import Relay
 from averager.peer.rounds import Mean
-from averager.peer.uploads import receive_manifest, receive_values
 from averager.rpc.gate import Caller
 from averager.rpc.streams import Stream, StreamClosed
 from averager.swarm.checks import check_activity, check_key, check_ledger, check_newcomer, check_offer, check_training
@@ -132,7 +132,7 @@ class TrainerService:
         await stream.send(await attachment.publish(request.training, confirm=request.confirm))
 
     async def NextWish(self, stream: Stream, caller: Caller) -> None:
-        attachment, _, _ = await self._contribution(stream, caller)
+        attachment = self._find(caller, (await stream.expect(pb.TrainerId)).trainer)
         wish, pipe = await attachment.next_wish()
         self._relay.expect(wish.ticket, pipe)
         await stream.send(wish)
@@ -142,7 +142,7 @@ class TrainerService:
     ) -> Mean | swarm_pb2.Refusal | None:
         slot, serial, is_last = (offer.trainer, offer.key), offer.serial, offer.phase != swarm_pb2.PHASE_P
         again = self._last_means.take(slot, serial)
-        manifest, vector = await self._receive(stream, offer)
+        manifest, _claim, vector = await self._receive(stream, offer)
         if again is not None and is_last:
             outcome: Mean | swarm_pb2.Refusal | None = again
         else:
@@ -153,19 +153,19 @@ class TrainerService:
             self._last_means.keep(slot, serial, outcome)
         return outcome
 
-    async def _receive(self, stream: Stream, offer: swarm_pb2.Offer) -> tuple[list[TensorSpec], EncodedVector]:
+    async def _receive(self, stream: Stream, offer: swarm_pb2.Offer) -> tuple[list[TensorSpec], object, EncodedVector]:
         values = offer.values if offer.weight else 0
         exact_from = min(offer.values - offer.exact_values, values)
         vector = EncodedVector(0, values, offer.wire_dtype, exact_from, self._budget)
         await stream.send(pb.Answer(welcome=swarm_pb2.Heartbeat()))
-        manifest = await receive_manifest(stream)
+        manifest, claim = await receive_manifest(stream, self._budget)
         if not await receive_values(stream, pb.Submission, vector, values):  # a dropped upload looks like a clean end
             raise ProtocolError(f"the upload ended before its {values} values")
         if await stream.receive_bytes() is not None:
             raise ProtocolError(f"the upload goes on after its {values} values")
         if offer.reduction == swarm_pb2.REDUCTION_CLIPPED:  # else its neighbours here would pay for its lie
             offer.norm = await asyncio.to_thread(norm_before, vector, exact_from)
-        return manifest, vector
+        return manifest, claim, vector
 
     async def _host(self, stream: Stream, first: pb.Presence) -> None:
         trainer, view = first.trainer, self._driver.node.view

@@ -1,6 +1,6 @@
 """What people give as a secret: the swarm's own, or an invite."""
 
-from averager.errors import AuthError, ConfigError
+from averager.errors import AuthError, ConfigError, sentence
 from averager.identity import INVITE_PREFIX, is_invite
 from averager.rpc.authority import Authority
 from averager.rpc.credentials import Credentials
@@ -27,7 +27,7 @@ def authority_of(secret: str | None, action: str) -> Authority:
 
 
 def _valid_invite(token: str) -> Credentials:
-    credentials = read_invite(token[token.index(INVITE_PREFIX) :].rstrip("\"'`"))
+    credentials = read_invite(token[max(token.find(INVITE_PREFIX), 0) :].rstrip("\"'`"))
     if reason := credentials.lapse():
-        raise AuthError(f"{reason[0].upper()}{reason[1:]}.")
+        raise AuthError(sentence(reason))
     return credentials

@@ -20,7 +20,6 @@ from averager.swarm.view import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, revok
 from averager.v1.swarm_pb2 import Greeting
 
 _SAME_SECRET = "Give every peer and trainer the same one, or an invite made with it, in AVERAGER_SECRET"
-_ANY_HOLDERS_ID = "holder"
 
 
 class Dialer:
@@ -45,9 +44,12 @@ class Dialer:
         """On a fresh connection, so that no earlier failure's backoff stands in for an answer."""
         if self._credentials and (reason := self._credentials.lapse()):
             return Trouble(Cause.INVITE, reason)
+        greeting = greeting or bare_greeting()
+        if self._credentials and not greeting.callee:
+            timeout_seconds *= 2  # it takes two connections
         try:
             async with asyncio.timeout(timeout_seconds):
-                return await self._greet(address, greeting or bare_greeting())
+                return await self._greet(address, greeting)
         except TimeoutError:
             return Trouble(Cause.PORT, f"no answer in {timeout_seconds:g} s (a firewall, NAT, or a frozen peer)")
 
@@ -64,18 +66,12 @@ class Dialer:
         return version_trouble(answer) or self._own_revocation(answer) or _flaw(answer) or answer
 
     async def _proven_answer(self, address: str, greeting: Greeting) -> Greeting:
-        """gRPC shows a client nothing of the server's certificate. It can only demand a name, and must guess one."""
+        """gRPC shows a client nothing of the server's certificate. It can only demand a name, once it knows which."""
         if (own := self._credentials) is None:
             return await self._ask(address, greeting)
-        guess = greeting.callee or _ANY_HOLDERS_ID
-        try:
-            answer = await self._ask(address, greeting, guess)
-        except StreamClosed as error:
-            if error.code != grpc.StatusCode.UNAVAILABLE:
-                raise
-            guess = (await self._ask(address, bare_greeting())).peer.id
-            answer = await self._ask(address, greeting, guess)
-        if answer.peer.id and not (guess and own.server_name(answer.peer.id) == own.server_name(guess)):
+        claimed = greeting.callee or (await self._ask(address, bare_greeting())).peer.id
+        answer = await self._ask(address, greeting, claimed)
+        if answer.peer.id and not (claimed and own.server_name(answer.peer.id) == own.server_name(claimed)):
             raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "it is not who it says")
         return answer
 
@@ -130,8 +126,8 @@ class Dialer:
         return Trouble(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
 
 
-def bare_greeting() -> Greeting:
-    return Greeting(version=PROTOCOL_VERSION, oldest_version=OLDEST_PROTOCOL_VERSION)
+def bare_greeting(callee: str = "") -> Greeting:
+    return Greeting(version=PROTOCOL_VERSION, oldest_version=OLDEST_PROTOCOL_VERSION, callee=callee)
 
 
 def _flaw(answer: Greeting) -> Trouble | None:

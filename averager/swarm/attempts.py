@@ -8,13 +8,14 @@ leader's own attempts and for those that it adopts from an earlier one.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from averager import limits
 from averager.swarm.clipping import find_liar
+from averager.swarm.counts import Statistics
 from averager.swarm.crawl import find_crawler
 from averager.swarm.evidence import Evidence
 from averager.swarm.penalties import Penalties
 from averager.swarm.roster import Roster
 from averager.swarm.speeds import Speeds
-from averager.swarm.statistics import Statistics
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 
@@ -24,6 +25,7 @@ class Attempt:
     plan: pb.Plan
     opened_at: float
     adopted: bool
+    eligible: frozenset[str] = frozenset()  # the peers that could have had a share
     holders: set[str] = field(default_factory=set)  # followers that have the plan
     contributors: list[str] = field(init=False)
     reducers: list[str] = field(init=False)
@@ -49,11 +51,11 @@ class Attempts:
         self._started: dict[int, int] = {}  # how many this leader has started in each of its terms
         self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts
 
-    def start(self, plan: pb.Plan) -> None:
+    def start(self, plan: pb.Plan, eligible: frozenset[str]) -> None:
         view = self._view
         count = self._started[view.term] = self._started.get(view.term, 0) + 1
         plan.attempt = f"{view.term}.{count}.{view.me.id}"
-        attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False)
+        attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False, eligible=eligible)
         attempt.holders.update(attempt.participants)
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
@@ -125,10 +127,13 @@ class Attempts:
         progress, reducers = self._progress(attempt), attempt.holders.intersection(attempt.reducers)
         if not all(peer in progress and progress[peer].norms for peer in reducers):
             return None
-        if (liar := find_liar(attempt.plan, (progress[peer].norms for peer in reducers))) is None:
+        if (found := find_liar(attempt.plan, {peer: progress[peer].norms for peer in sorted(reducers)})) is None:
             return pb.Verdict(commit=True)
-        reason = f"the values of trainer {liar.name!r} are larger than it said"
-        self._penalties.sent_garbage(liar.peer, "", reason)
+        liar, witness = found
+        reason = (
+            f"the values of trainer {liar.name!r} are larger than it said, according to {self._view.name_of(witness)}"
+        )
+        self._penalties.sent_garbage(liar.peer, witness, reason)
         return pb.Verdict(reason=reason)
 
     def _blame(self, attempt: Attempt, peer: str, progress: pb.Progress) -> str:
@@ -136,10 +141,14 @@ class Attempts:
         name_of, reason = self._view.name_of, progress.reason
         sender, reducer = progress.bad_sender, progress.bad_reducer
         if sender in attempt.contributors and (peer == sender or peer in attempt.reducers):
-            self._penalties.sent_garbage(sender, progress.reducer or peer, f"its chunks could not be used: {reason}")
-            return f"the chunks of {name_of(sender)} could not be used: {reason}"
+            accuser = progress.reducer if peer == sender and progress.reducer in attempt.reducers else peer
+            complaint = f"could not be used at {name_of(accuser)}: {reason}"
+            self._penalties.sent_garbage(sender, accuser, f"its chunks {complaint}")
+            return f"the chunks of {name_of(sender)} {complaint}"
         if reducer in attempt.reducers:
             self._penalties.link_broke(reducer, reducer)
+            if peer != reducer:  # one that finds fault with two reducers is the likelier culprit
+                self._penalties.link_broke(peer, reducer)
             return f"the mean from {name_of(reducer)} could not be used at {name_of(peer)}: {reason}"
         if progress.reducer in attempt.reducers and not attempt.adopted:
             self._penalties.link_broke(peer, progress.reducer)
@@ -183,7 +192,9 @@ class Attempts:
             self._statistics.committed(plan)
             if not attempt.adopted:
                 self._speeds.keep_only(self._roster.followers)
-                self._speeds.observe(Evidence.of(plan, self._flows(attempt), attempt.opened_at, self._view.now))
+                self._speeds.observe(
+                    Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._view.now)
+                )
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
@@ -197,6 +208,6 @@ class Attempts:
 
 def _count_failure(aborted: pb.Plan, retry: pb.Plan) -> None:
     """A retry can be planned before the offers' peers have heard of the abort."""
-    failures = {(c.trainer, c.serial): c.failures + 1 for c in aborted.contributions}
+    failures = {(c.trainer, c.serial): limits.after(c.failures, limits.FAILURES) for c in aborted.contributions}
     for contribution in retry.contributions:
         contribution.failures = max(contribution.failures, failures.get((contribution.trainer, contribution.serial), 0))

@@ -17,8 +17,6 @@ from averager.v1 import swarm_pb2 as pb
 from averager.v1.training_pb2 import History, Training, Wish
 from averager.vector import BLOCK, LARGEST_CHUNK, VALUE_BYTES
 
-_LARGEST_COUNT = 2**62  # so that counting on from one fits its field
-_MOST_FAILURES = 2**30
 _MOST_STEP_SAMPLES = 2**44
 _LONGEST_TEXT = 4096
 _LARGEST_LINE_BYTES = 4096  # of what describes one peer, trainer or commit
@@ -92,7 +90,8 @@ def check_offer(offer: pb.Offer) -> None:
     _at_most(offer.ByteSize(), _LARGEST_OFFER_BYTES, "bytes in an offer")
     check_key(offer.key)
     _require(
-        0 <= offer.state <= pb.OFFER_STATE_SKIPPING and offer.failures < _MOST_FAILURES, "an offer is in no known state"
+        0 <= offer.state <= pb.OFFER_STATE_SKIPPING and offer.failures <= limits.FAILURES,
+        "an offer is in no known state",
     )
     if offer.state == pb.OFFER_STATE_SKIPPING:
         return
@@ -111,7 +110,7 @@ def check_plan(plan: pb.Plan) -> None:
     for contribution in plan.contributions:
         _check_amounts(contribution.weight, contribution.norm)
         _at_most(contribution.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a contribution's line")
-        is_sound = contribution.wire_dtype in VALUE_BYTES and contribution.failures < 2 * _MOST_FAILURES
+        is_sound = contribution.wire_dtype in VALUE_BYTES and contribution.failures <= limits.FAILURES
         _require(is_sound and 0 <= contribution.factor <= 1, "a contribution's dtype or factor is out of range")
     _require(any(contribution.weight for contribution in plan.contributions), "a plan has no weight")
     _require(_is_unique([c.trainer for c in plan.contributions]), "a plan names a trainer twice")
@@ -158,6 +157,7 @@ def _check_trainer(trainer: pb.Trainer) -> None:
     _check_member(trainer)
     _at_most(len(trainer.run), limits.NAME_CHARACTERS, "characters in a run's name")
     _require(trainer.min_trainers > 0 and trainer.patience_seconds >= 0, "min_trainers or patience is out of range")
+    _at_most(len(trainer.deserted_by), _LONGEST_NAME + 16, "characters in a name")
     _counts(trainer.seniority)
     if trainer.HasField("training"):
         check_training(trainer.training)
@@ -178,7 +178,8 @@ def _check_leadership(leadership: pb.Leadership) -> None:
 
 def _check_peer(peer: pb.PeerInfo) -> None:
     _check_member(peer)
-    _require(peer.bandwidth_mbps == 0 or 1e-3 <= peer.bandwidth_mbps <= 1e7, "a bandwidth is out of range")
+    least, most = limits.BANDWIDTH_MBPS
+    _require(peer.bandwidth_mbps == 0 or least <= peer.bandwidth_mbps <= most, "a bandwidth is out of range")
     _require(bool(peer.address) or peer.reachability == pb.REACHABILITY_OUTBOUND_ONLY, "a peer has no address")
     _require(not peer.address or _is_canonical(peer.address), "a peer's address is not HOST:PORT")
 
@@ -227,7 +228,7 @@ def _check_history(history: History) -> None:
 
 
 def _counts(number: int) -> None:
-    _require(number < _LARGEST_COUNT, f"a count of {number} is out of range")
+    _require(number <= limits.COUNT, f"a count of {number} is out of range")
 
 
 def _is_unique(items: Sequence[object]) -> bool:

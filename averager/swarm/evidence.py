@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from averager.swarm.shares import Candidate, traffic, water_fill
+from averager.swarm.shares import Candidate, fractions_of, length_of, traffic, water_fill
 from averager.v1 import swarm_pb2 as pb
-from averager.vector import encoded_size
+from averager.vector import megabits
 
 _PACING = 0.5  # of an attempt's time
 
@@ -19,20 +19,23 @@ class Evidence:
     contributors: frozenset[str]
     fractions: dict[str, float]  # that each participant reduced
     pacing: frozenset[str]  # those that the reducers spent most of the time waiting for
+    eligible: frozenset[str]  # those that could have had a share
 
     @classmethod
-    def of(cls, plan: pb.Plan, flows: Mapping[str, Iterable[pb.Flow]], began_at: float, ended_at: float) -> Self:
+    def of(
+        cls,
+        plan: pb.Plan,
+        eligible: frozenset[str],
+        flows: Mapping[str, Iterable[pb.Flow]],
+        began_at: float,
+        ended_at: float,
+    ) -> Self:
         """`flows` holds each peer's incoming streams."""
-        values = plan.shares[-1].stop if plan.shares else 0
         contributors = [contribution.peer for contribution in plan.contributions]
-        shares = {share.peer: (share.stop - share.start) / values for share in plan.shares}
+        fractions = dict.fromkeys(contributors, 0.0) | fractions_of(plan.shares)
+        size, pacing = megabits(length_of(plan.shares), plan.result_dtype), _pacing(flows, ended_at - began_at)
         return cls(
-            began_at,
-            ended_at,
-            megabits=8e-6 * encoded_size(values, plan.result_dtype),
-            contributors=frozenset(contributors),
-            fractions=dict.fromkeys(contributors, 0.0) | shares,
-            pacing=_pacing(flows, ended_at - began_at),
+            began_at, ended_at, size, frozenset(contributors), fractions, pacing.intersection(fractions), eligible
         )
 
     @property
@@ -42,7 +45,7 @@ class Evidence:
     @property
     def rates_mbps(self) -> dict[str, float]:
         """Every link carried its bytes in the attempt's time, so it is at least this fast."""
-        return {peer: megabits / self.seconds for peer, megabits in self._loads(self.fractions).items()}
+        return {peer: load / self.seconds for peer, load in self._loads(self.fractions).items()}
 
     @property
     def spared(self) -> frozenset[str]:
@@ -59,7 +62,7 @@ class Evidence:
         return self._slowest(water_fill(len(self.contributors), candidates), mbps)
 
     def _slowest(self, fractions: Mapping[str, float], mbps: Mapping[str, float]) -> float:
-        return max(megabits / mbps[peer] for peer, megabits in self._loads(fractions).items())
+        return max(load / mbps[peer] for peer, load in self._loads(fractions).items())
 
     def _loads(self, fractions: Mapping[str, float]) -> dict[str, float]:
         n = len(self.contributors)

@@ -45,6 +45,8 @@ class Follower:
     def on_order(self, order: pb.Order) -> None:
         if order.HasField("plan") and not self._member.can_hold(order.plan):
             raise ProtocolError("a plan came twice, or too many have had no verdict")
+        if order.HasField("rejection") and invite_of(self.leader.id) and not invite_of(self._view.me.id):
+            raise ProtocolError("a volunteer turns away a holder of the secret")
         self._heard_at = self._view.now
         if order.HasField("roster"):
             if invite_of(order.roster.leadership.leader.id) != invite_of(self.leader.id):
@@ -54,6 +56,8 @@ class Follower:
             self._known_revoked |= {revocation.name for revocation in order.roster.revocations}
             self._view.term = max(self._view.term, self._leadership.term)
             self._view.silence_seconds = order.roster.silence_seconds
+            if not invite_of(self.leader.id):
+                self._view.trusted_silence_seconds = order.roster.silence_seconds
             self._view.set_roster(order.roster.peers)
         for notice in self._member.on_order(order):
             self.send(notice)

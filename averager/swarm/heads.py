@@ -4,9 +4,10 @@ on a tie. Only trainers at the head are averaged, and the rest catch up to it.""
 import hashlib
 from collections.abc import Sequence
 
-from averager.swarm.notes import is_sound
+from averager import limits
+from averager.swarm.notes import choose_note
 from averager.swarm.runs import Entry, Run
-from averager.swarm.view import can_lead
+from averager.swarm.view import is_dialable
 from averager.v1 import swarm_pb2
 from averager.v1 import training_pb2 as pb
 
@@ -16,8 +17,8 @@ _DONORS_NAMED = 4
 def history_after(plan: swarm_pb2.Plan) -> pb.History:
     before = plan.step.history
     return pb.History(
-        samples=before.samples + round(sum(contribution.weight for contribution in plan.contributions)),
-        step=before.step + 1,
+        samples=min(before.samples + round(sum(c.weight for c in plan.contributions)), limits.COUNT),
+        step=limits.after(before.step),
         id=hashlib.blake2b(before.id + plan.attempt.encode(), digest_size=16).digest(),
     )
 
@@ -27,13 +28,13 @@ def advance(training: pb.Training, plan: swarm_pb2.Plan) -> None:
     training.accumulated, training.returning = 0, False
 
 
-def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
-    """Takes the contributors' steps. The first sound note holds."""
+def combine_steps(steps: Sequence[pb.Step], reduction: swarm_pb2.Reduction.ValueType) -> pb.Step:
+    """Takes the contributors' steps, in order of precedence."""
     unused = -1
     for step in steps:
         unused &= int.from_bytes(step.unused, "little")
-    first = next((step for step in steps if is_sound(step.note)), steps[0])
-    return pb.Step(history=first.history, note=first.note, unused=unused.to_bytes(len(first.unused), "little"))
+    first, note = steps[0], choose_note([step.note for step in steps], by_vote=reduction != swarm_pb2.REDUCTION_MEAN)
+    return pb.Step(history=first.history, note=note, unused=unused.to_bytes(len(first.unused), "little"))
 
 
 def tally_run(run: Run) -> None:
@@ -75,7 +76,7 @@ def _donors(asker: Entry, leading: list[Entry]) -> list[pb.Donor]:
     first = asker.standing.seniority % len(leading)
     nearest = sorted(
         leading[first:] + leading[:first],
-        key=lambda entry: (entry.host is not asker.host, not can_lead(entry.host.info)),
+        key=lambda entry: (entry.host is not asker.host, not is_dialable(entry.host.info)),
     )
     return [pb.Donor(trainer=entry.id, name=entry.name, peer=entry.host.info.id) for entry in nearest[:_DONORS_NAMED]]
 

@@ -9,19 +9,19 @@ from averager import limits
 from averager.swarm.attempts import Attempts
 from averager.swarm.checks import check_notice
 from averager.swarm.contacts import Contacts
+from averager.swarm.counts import Statistics
 from averager.swarm.effects import HangUp, Link, Send
 from averager.swarm.heads import tally_run
 from averager.swarm.member import Member
-from averager.swarm.mismatch import Manifests
+from averager.swarm.mismatch import Mismatches
 from averager.swarm.penalties import Penalties
 from averager.swarm.plans import Drafter
 from averager.swarm.rivals import Rivals
-from averager.swarm.roll import Sequence
-from averager.swarm.roster import Follower, Roster
+from averager.swarm.roll import KeyRecord
+from averager.swarm.roster import Roster, Seat
 from averager.swarm.rounds import Review, Tools
 from averager.swarm.runs import Entry, Register, Run
 from averager.swarm.speeds import Speeds
-from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, describe
 from averager.v1 import swarm_pb2 as pb
 
@@ -30,7 +30,7 @@ _IDLE_SEQUENCES_KEPT = 1024
 
 class Leader:
     def __init__(self, view: View, contacts: Contacts, member: Member, gone: set[str]) -> None:
-        view.term += 1
+        view.term, view.silence_seconds = limits.after(view.term), view.trusted_silence_seconds
         self._view = view
         self._member = member
         self.roster = Roster(view, contacts, gone)
@@ -43,9 +43,9 @@ class Leader:
         penalties = Penalties(view)
         drafter = Drafter(view, self.roster, penalties, self.speeds)
         self._attempts = Attempts(view, self.roster, penalties, self.speeds, self.statistics)
-        self._tools = Tools(view, self._attempts, penalties, drafter, Manifests(view), self.statistics)
-        self._active: dict[tuple[str, str], Sequence] = {}  # by run and key
-        self._idle: dict[tuple[str, str], Sequence] = {}
+        self._tools = Tools(view, self._attempts, penalties, drafter, Mismatches(view), self.statistics)
+        self._active: dict[tuple[str, str], KeyRecord] = {}  # by run and key
+        self._idle: dict[tuple[str, str], KeyRecord] = {}
         self._run_names: set[str] = set()
         self._admit(member.hello(), None, self._order_self)
         self.roster.announce()
@@ -92,23 +92,23 @@ class Leader:
             self.roster.drop(hello.peer.id, "is connecting again", clean=True)
         self._peer_on[link] = hello.peer.id
         if hello.term > self._view.term:
-            self._view.term = hello.term + 1
+            self._view.term = limits.after(hello.term)
         self._view.ledger.merge(hello.ledger)
         self._admit(hello, link, lambda order: self._view.effects.append(Send(link, order)))
 
     def _admit(self, hello: pb.Hello, link: Link | None, send: Callable[[pb.Order], None]) -> None:
         now = self._view.now
-        self.roster.add(Follower(hello.peer, hello.report, send, link, joined_at=now, heard_at=now))
+        self.roster.add(Seat(hello.peer, hello.report, send, link, joined_at=now, heard_at=now))
         self._attempts.adopt(hello.peer.id, list(hello.plans))
 
-    def _on_notice(self, follower: Follower, notice: pb.Notice) -> None:
+    def _on_notice(self, follower: Seat, notice: pb.Notice) -> None:
         follower.heard_at = self._view.now
         match notice.WhichOneof("kind"):
             case "report":
                 follower.report = notice.report
                 self._view.ledger.merge(notice.report.ledger)
             case "manifest":
-                self._tools.manifests.on_page(follower.info.id, notice.manifest)
+                self._tools.mismatches.on_page(follower.info.id, notice.manifest)
             case "rival":
                 self.rivals.sighted(notice.rival.leader)
             case "revocation":
@@ -120,7 +120,7 @@ class Leader:
         for notice in self._member.on_order(order):
             self._on_notice(self.roster.followers[self._view.me.id], notice)
 
-    def _follower_on(self, link: Link) -> Follower | None:
+    def _follower_on(self, link: Link) -> Seat | None:
         follower = self.roster.followers.get(self._peer_on.get(link, ""))
         return follower if follower and follower.link == link else None
 
@@ -138,7 +138,7 @@ class Leader:
 
         for name, run in offered.items():
             if name not in self._active:
-                self._active[name] = self._idle.pop(name) if name in self._idle else Sequence()
+                self._active[name] = self._idle.pop(name) if name in self._idle else KeyRecord()
             Review(self._tools, run, name[1], self._active[name], list(self.runs)).decide(under_way.get(name))
 
     def waiting(self, entry: Entry) -> list[pb.Waiting]:

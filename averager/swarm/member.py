@@ -13,6 +13,7 @@ from averager.identity import invite_of, name_prefix
 from averager.swarm.effects import EndExchange, PassWish, Refuse, StartExchange
 from averager.swarm.heads import advance
 from averager.swarm.manifests import paginate
+from averager.swarm.shares import length_of
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import TensorSpec
@@ -277,7 +278,7 @@ class Member:
         for pending in planned:
             offer, pending.reason = pending.offer, ""
             if not deliver:
-                offer.failures += 1
+                offer.failures = limits.after(offer.failures, limits.FAILURES)
             elif offer.phase == pb.PHASE_P:
                 offer.phase, offer.basis, offer.state = pb.PHASE_Q, verdict.attempt, pb.OFFER_STATE_PREPARING
             else:
@@ -321,7 +322,7 @@ class Member:
 
 
 def _fits(offer: pb.Offer, plan: pb.Plan) -> bool:
-    values = plan.shares[-1].stop if plan.shares else 0
+    values = length_of(plan.shares)
     weight = next(contribution.weight for contribution in plan.contributions if contribution.trainer == offer.trainer)
     has_shape = (values, plan.exact_values, plan.reduction) == (offer.values, offer.exact_values, offer.reduction)
     return has_shape and weight in (0, offer.weight) and offer.state == pb.OFFER_STATE_READY

@@ -31,7 +31,7 @@ def group_by_shapes(view: View, ready: list[Entry], key: str) -> list[list[Entry
     return sorted(groups.values(), key=standing, reverse=True) if len(groups) > 1 else list(groups.values())
 
 
-class Manifests:
+class Mismatches:
     """Manifests can be long, so the leader asks for one only when it has a mismatch to explain."""
 
     def __init__(self, view: View) -> None:
@@ -58,7 +58,7 @@ class Manifests:
         lead = f"This trainer does not fit run {reference.trainer.run!r} as trainer {reference.name!r} has it"
         if expected.rank != found.rank:
             return (
-                f"{lead}: it uses {_codec(found)} here, and {_codec(expected)} there. "
+                f"{lead}: it uses {rank_in_words(found.rank)} here, and {rank_in_words(expected.rank)} there. "
                 "Give every trainer the same PowerSGD rank, or none of them PowerSGD."
             )
         for here, there in (_reduction(found), _reduction(expected)), (repr(found.terms), repr(expected.terms)):
@@ -88,5 +88,5 @@ def _reduction(offer: pb.Offer) -> str:
     return f"reduction={pb.Reduction.Name(offer.reduction).removeprefix('REDUCTION_').lower()!r}"
 
 
-def _codec(offer: pb.Offer) -> str:
-    return f"PowerSGD rank {offer.rank}" if offer.rank else "no PowerSGD"
+def rank_in_words(rank: int) -> str:
+    return f"PowerSGD rank {rank}" if rank else "no PowerSGD"

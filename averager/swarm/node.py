@@ -11,6 +11,7 @@ raises `ProtocolError` has changed nothing, and its stream is to be closed.
 import itertools
 from collections.abc import Callable, Sequence
 
+from averager.errors import sentence
 from averager.identity import invite_of
 from averager.swarm.checks import check_greeting, check_order
 from averager.swarm.contacts import Answer, Cause, Contacts, Trouble
@@ -59,7 +60,7 @@ class Node:
             view.wake_at = view.now + view.heartbeat_seconds
             self._joining.step()
             if (fault := self._joining.shut_out()) is not None:
-                self.member.refuse_all(fault, _sentence(self._joining.troubles()))
+                self.member.refuse_all(fault, sentence("; ".join(self._joining.troubles())))
             self.member.step()
             self._step_role(role)
             if self.role is role and not (isinstance(role, Leader) and self.member.changed):
@@ -141,7 +142,7 @@ class Node:
 
     def banish(self, fault: pb.Fault.ValueType, reason: str) -> None:
         if self.banishment is None:
-            self.banishment = pb.Refusal(fault=fault, reason=_sentence([reason]))
+            self.banishment = pb.Refusal(fault=fault, reason=sentence(reason))
             self.view.note(f"This peer has left the swarm: {reason}", warning=True)
             self.leave()
             self.view.leadership = None
@@ -221,8 +222,3 @@ class Node:
             self.role.rivals.sighted(other.leader)
         elif isinstance(self.role, Follower):
             self.role.send(pb.Notice(rival=other))
-
-
-def _sentence(troubles: list[str]) -> str:
-    text = "; ".join(troubles)
-    return f"{text[:1].upper()}{text[1:]}."

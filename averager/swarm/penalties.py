@@ -2,8 +2,8 @@
 
 - When a contributor cannot reach a reducer, that reducer gets no share while that contributor takes part.
 - A contributor that cannot reach two reducers, or that crawls, sits out.
-- A contributor whose values cannot be used sits out even if the run has to wait. When it is back its accuser gets
-  no share for a while, since that may be the broken one.
+- A contributor whose values cannot be used sits out even if the run has to wait. Its accuser may be the broken one,
+  so that loses its share, and is not believed again until another reducer has borne it out.
 - A reducer whose mean cannot be used gets no share.
 - Penalties lapse, and double each time that they are earned again.
 - Sitting out earns a crawling peer the right to finish a round, so it does not starve.
@@ -26,7 +26,6 @@ class _Penalty:
     reason: str = ""
     credit_seconds: float = 0.0
     is_strict: bool = False
-    accuser: str = ""
 
     def renew(self, now: float) -> None:
         forgiven = now > self.until + _LONGEST_PENALTY_SECONDS
@@ -40,6 +39,7 @@ class Penalties:
         self._view = view
         self._broken: dict[tuple[str, str], _Penalty] = {}  # by contributor and reducer
         self._benched: dict[str, _Penalty] = {}
+        self._accusers: dict[str, set[str]] = {}  # by the accused
         self.last_break_at = -float("inf")
 
     def link_broke(self, contributor: str, reducer: str) -> None:
@@ -52,8 +52,13 @@ class Penalties:
             self._bench(contributor, f"it cannot reach {' or '.join(map(view.name_of, unreached[:2]))}")
 
     def sent_garbage(self, contributor: str, accuser: str, reason: str) -> None:
-        penalty = self._bench(contributor, reason)
-        penalty.is_strict, penalty.accuser = True, "" if accuser == contributor else accuser
+        is_doubted = any(accusers == {accuser} for accusers in self._accusers.values())
+        is_last_resort = not self.may_reduce(accuser, ())
+        if accuser != contributor:
+            self._accusers.setdefault(contributor, set()).add(accuser)
+            self.link_broke(accuser, accuser)
+        if accuser == contributor or is_last_resort or not is_doubted:
+            self._bench(contributor, reason).is_strict = True
 
     def is_strictly_benched(self, peer: str) -> bool:
         return self.why_benched(peer) is not None and self._benched[peer].is_strict
@@ -79,10 +84,7 @@ class Penalties:
         broken = (
             (of in contributors or of == to) and p.until > now for (of, to), p in self._broken.items() if to == peer
         )
-        accused = (
-            of in contributors and p.until + p.seconds > now for of, p in self._benched.items() if p.accuser == peer
-        )
-        return not any(broken) and not any(accused) and self.why_benched(peer) is None
+        return not any(broken) and self.why_benched(peer) is None
 
     def forget_gone(self, present: Collection[str]) -> None:
         """A link to a peer that has died says nothing about its other end."""
@@ -93,6 +95,7 @@ class Penalties:
                     del self._benched[contributor]
         for peer in [peer for peer in self._benched if peer not in present]:
             del self._benched[peer]
+        self._accusers = {peer: accusers for peer, accusers in self._accusers.items() if peer in present}
 
     def _bench(self, peer: str, reason: str) -> _Penalty:
         penalty = self._benched.setdefault(peer, _Penalty())

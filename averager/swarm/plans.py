@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from averager import limits
 from averager.address import parse_address
@@ -11,25 +12,20 @@ from averager.identity import invite_of
 from averager.swarm.clipping import set_factors
 from averager.swarm.heads import combine_steps
 from averager.swarm.penalties import Penalties
-from averager.swarm.roster import Follower, Roster
+from averager.swarm.roster import Roster, Seat
 from averager.swarm.runs import Entry
 from averager.swarm.shares import Candidate, assign_shares, chunk_values, seconds_for
 from averager.swarm.speeds import Speeds
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 from averager.v1 import tensor_pb2
-from averager.vector import encoded_size
-
-_BY_PRECISION = [
-    tensor_pb2.DTYPE_INT8,
-    tensor_pb2.DTYPE_BFLOAT16,
-    tensor_pb2.DTYPE_FLOAT16,
-    tensor_pb2.DTYPE_FLOAT32,
-]
+from averager.vector import megabits, most_precise
 
 
-def most_precise(dtypes: Iterable[tensor_pb2.Dtype.ValueType]) -> tensor_pb2.Dtype.ValueType:
-    return max(dtypes, key=_BY_PRECISION.index)
+@dataclass(frozen=True, slots=True)
+class Draft:
+    plan: pb.Plan
+    eligible: frozenset[str]  # the peers that could have had a share
 
 
 def most_chosen(dtypes: Iterable[tensor_pb2.Dtype.ValueType]) -> tensor_pb2.Dtype.ValueType:
@@ -47,7 +43,7 @@ class Drafter:
     def weight(self, offer: pb.Offer) -> float:
         return 0.0 if self._view.ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
 
-    def draft(self, entries: list[Entry], key: str, round_number: int) -> pb.Plan | None:
+    def draft(self, entries: list[Entry], key: str, round_number: int) -> Draft | None:
         """None while there is no peer that could reduce."""
         contributors = {entry.host.info.id: entry.host for entry in entries}
         if not (candidates := self._candidates(contributors)):
@@ -55,9 +51,7 @@ class Drafter:
         offers = [entry.offers[key] for entry in entries]
         shares = assign_shares(offers[0].values, len(contributors), candidates)
         result_dtype = most_chosen(offer.wire_dtype for offer in offers)
-        seconds = seconds_for(
-            shares, len(contributors), candidates, 8e-6 * encoded_size(offers[0].values, result_dtype)
-        )
+        seconds = seconds_for(shares, len(contributors), candidates, megabits(offers[0].values, result_dtype))
         contributions = [
             pb.Contribution(
                 trainer=entry.id,
@@ -75,7 +69,7 @@ class Drafter:
             set_factors(contributions)
         holders_first = sorted(offers, key=lambda offer: bool(invite_of(offer.trainer)))
         steps = [offer.step for offer in holders_first if offer.HasField("step") and self.weight(offer)]
-        return pb.Plan(
+        plan = pb.Plan(
             run=entries[0].trainer.run,
             key=key,
             round=round_number,
@@ -87,10 +81,11 @@ class Drafter:
             reduction=offers[0].reduction,
             result_dtype=result_dtype,
             exact_values=offers[0].exact_values,
-            step=combine_steps(steps) if steps and offers[0].phase != pb.PHASE_P else None,
+            step=combine_steps(steps, offers[0].reduction) if steps and offers[0].phase != pb.PHASE_P else None,
         )
+        return Draft(plan, frozenset(candidate.peer for candidate in candidates))
 
-    def _candidates(self, contributors: dict[str, Follower]) -> list[Candidate]:
+    def _candidates(self, contributors: dict[str, Seat]) -> list[Candidate]:
         view, penalties = self._view, self._penalties
         if len(contributors) == 1:
             return [Candidate(peer, math.inf, contributes=True) for peer in contributors]  # nobody has to dial it
@@ -103,7 +98,7 @@ class Drafter:
         speeds = self._speeds.assumed_mbps(willing)
         return [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
 
-    def _can_reduce(self, follower: Follower) -> bool:
+    def _can_reduce(self, follower: Seat) -> bool:
         if follower.info.reachability != pb.REACHABILITY_REACHABLE or follower.report.leaving:
             return False
         # The leader can dial a loopback address on its own machine. Its followers on other machines cannot.

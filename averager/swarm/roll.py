@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from averager import limits
 from averager.errors import suggest
 from averager.swarm.attendance import Attendance
 from averager.swarm.mismatch import Signature, signature
@@ -12,7 +13,7 @@ from averager.v1 import swarm_pb2 as pb
 
 
 @dataclass(slots=True)
-class Sequence:
+class KeyRecord:
     """What the leader remembers of one run's key. A new leader can do without it."""
 
     last_round: int = 0
@@ -32,13 +33,13 @@ class Sequence:
 
 
 class Roll:
-    def __init__(self, view: View, penalties: Penalties, run: Run, key: str, sequence: Sequence) -> None:
+    def __init__(self, view: View, penalties: Penalties, run: Run, key: str, sequence: KeyRecord) -> None:
         self._view, self._penalties = view, penalties
         self._run, self._key, self._sequence = run, key, sequence
         self._min_trainers = run.min_trainers
         counted = (view.ledger.last_round(entry.id, key) for entry in run.entries)
         sequence.last_round = max(sequence.last_round, *counted)
-        self.round = sequence.last_round + 1
+        self.round = limits.after(sequence.last_round)
         self.is_step = any(key in entry.offers and entry.offers[key].HasField("step") for entry in run.entries)
         self.awaited_call = "step" if self.is_step else "average"
         self.benched = self._find_benched()

@@ -10,11 +10,12 @@ from averager.swarm.view import View, describe, is_reachable, succession_order
 from averager.v1 import swarm_pb2 as pb
 
 _SLOWEST_DIAL_BACK_SECONDS = 60.0
+_HANDOVER_SECONDS = 5.0
 _LONGEST_REASON = 400
 
 
 @dataclass(slots=True)
-class Follower:
+class Seat:
     """A peer as its leader sees it. The leader's own peer is one too, with no link."""
 
     info: pb.PeerInfo
@@ -37,12 +38,12 @@ class Roster:
         self._since = self._beat_at = view.now
         self._changed = True
         self._revocations_told = 0
-        self.followers: dict[str, Follower] = {}
+        self.followers: dict[str, Seat] = {}
         # The last leader's followers. No round is planned until each is back or given up.
         self.expected = {peer.id: peer for peer in view.roster.values() if peer.id not in gone}
         self.written_off_at = {peer: lost.since for peer, lost in view.lost.items()} | dict.fromkeys(gone, view.now)
 
-    def add(self, follower: Follower) -> None:
+    def add(self, follower: Seat) -> None:
         self.followers[follower.info.id] = follower
         self.expected.pop(follower.info.id, None)
         self._changed = True
@@ -102,7 +103,7 @@ class Roster:
         view = self._view
         for follower in self.followers.values() if invite_of(view.me.id) else ():
             is_able = follower.dialled_back and not (invite_of(follower.info.id) or follower.report.leaving)
-            if is_able and view.reached(follower.joined_at + view.silence_seconds):
+            if is_able and view.reached(follower.joined_at + _HANDOVER_SECONDS):
                 return follower.info
         return None
 
@@ -111,7 +112,7 @@ class Roster:
         for follower in self.followers.values():
             follower.send(order)
 
-    def _dial_back(self, follower: Follower) -> None:
+    def _dial_back(self, follower: Seat) -> None:
         """Goes on until it is answered, so that a peer whose port opens later gets its share."""
         info = follower.info
         answer = self._contacts.ask(

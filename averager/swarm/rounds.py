@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from averager.swarm.attempts import Attempt, Attempts
-from averager.swarm.mismatch import Manifests, group_by_shapes, signature
+from averager.swarm.counts import Statistics
+from averager.swarm.mismatch import Mismatches, group_by_shapes, signature
 from averager.swarm.penalties import Penalties
 from averager.swarm.plans import Drafter
-from averager.swarm.roll import Roll, Sequence, names_of
+from averager.swarm.roll import KeyRecord, Roll, names_of
 from averager.swarm.runs import Entry, Run
-from averager.swarm.statistics import Statistics
 from averager.swarm.view import View, list_names
 from averager.v1 import swarm_pb2 as pb
 
@@ -21,14 +21,14 @@ class Tools:
     attempts: Attempts
     penalties: Penalties
     drafter: Drafter
-    manifests: Manifests
+    mismatches: Mismatches
     statistics: Statistics
 
 
 class Review:
     """One look at one sequence. Each `_plan…` method starts an attempt, or returns why it cannot."""
 
-    def __init__(self, tools: Tools, run: Run, key: str, sequence: Sequence, all_runs: list[str]) -> None:
+    def __init__(self, tools: Tools, run: Run, key: str, sequence: KeyRecord, all_runs: list[str]) -> None:
         self._tools, self._view = tools, tools.view
         self._run, self._key, self._sequence, self._all_runs = run, key, sequence, all_runs
         self._roll = Roll(tools.view, tools.penalties, run, key, sequence)
@@ -153,10 +153,10 @@ class Review:
         return "starting again from the P phase"
 
     def _start(self, entries: list[Entry]) -> str | None:
-        plan = self._tools.drafter.draft(entries, self._key, self._round)
-        if plan is None:
+        draft = self._tools.drafter.draft(entries, self._key, self._round)
+        if draft is None:
             return "no peer that every trainer can reach is free to reduce"
-        self._tools.attempts.start(plan)
+        self._tools.attempts.start(draft.plan, draft.eligible)
         return None
 
     def _refuse_odd_ones(self, groups: list[list[Entry]]) -> str:
@@ -165,7 +165,7 @@ class Review:
             sequence.mismatch_at = self._view.now
         if not self._roll.missing() or self._view.reached(sequence.mismatch_at + _VOTE_SECONDS):
             for odd in groups[1]:
-                if reason := self._tools.manifests.explain(groups[0][0], odd, self._key):
+                if reason := self._tools.mismatches.explain(groups[0][0], odd, self._key):
                     self._refuse([odd], pb.FAULT_MISMATCH, reason)
                     sequence.attendance.missed(odd.id)
         return f"the tensors of {names_of(groups[1])} do not match those of {names_of(groups[0])}"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from averager import limits
-from averager.swarm.roster import Follower, Roster
-from averager.swarm.view import can_lead
+from averager.swarm.roster import Roster, Seat
+from averager.swarm.view import is_dialable
 from averager.v1 import swarm_pb2 as pb
 
 
@@ -16,7 +16,7 @@ class Entry:
 
     trainer: pb.Trainer
     standing: pb.Standing
-    host: Follower
+    host: Seat
     offers: dict[str, pb.Offer] = field(default_factory=dict)  # by key
     at_head: bool = False
 
@@ -90,7 +90,7 @@ class Register:
                 entry.refuse(key, pb.FAULT_PEER, reason)
         return grouped
 
-    def _entries(self, follower: Follower) -> list[Entry]:
+    def _entries(self, follower: Seat) -> list[Entry]:
         entries = {
             trainer.id: Entry(trainer, self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id), follower)
             for trainer in follower.report.trainers
@@ -114,7 +114,7 @@ class Register:
             choices = itertools.chain([wish], (f"{wish}-{number}" for number in itertools.count(2)))
             standing.name = next(name for name in choices if name not in names)
             names.add(standing.name)
-            standing.seniority = entry.trainer.seniority or (seniority := seniority + 1)
+            standing.seniority = entry.trainer.seniority or (seniority := limits.after(seniority))
             standing.deserted_by = entry.trainer.deserted_by
         if any(not entry.trainer.seniority for entry in new):
             _mark_deserted(entries, by="")
@@ -130,7 +130,7 @@ class Register:
 
     def _has_successor(self) -> bool:
         followers = self._roster.followers.values()
-        return any(can_lead(follower.info) and not follower.report.leaving for follower in followers)
+        return any(is_dialable(follower.info) and not follower.report.leaving for follower in followers)
 
 
 def _mark_deserted(entries: list[Entry], by: str) -> None:

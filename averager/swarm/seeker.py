@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from averager.identity import may_speak_for
 from averager.swarm.contacts import Answer, Contacts, Trouble
-from averager.swarm.view import View, can_lead, describe, is_reachable, leads, succession_order
+from averager.swarm.view import View, describe, is_dialable, is_reachable, leads, succession_order
 from averager.v1 import swarm_pb2 as pb
 
 _ASKED_AT_ONCE = 4  # so that silent peers cost one timeout between them, and a large swarm not n² greetings
@@ -70,7 +70,7 @@ class Seeker:
                 return Follow(leader, address, carrier=greeting.peer.id)
         if any(self._holds_back(greeting) for _, greeting in others) or undecided:
             return None
-        if can_lead(view.me):
+        if is_dialable(view.me):
             return Lead(failed | {self._gone})
         self.exhausted = True
         self.reason = "this peer is outbound-only and finds no other: a swarm needs one reachable peer"
@@ -80,12 +80,12 @@ class Seeker:
         """Asks the first few peers that have not failed. Returns those that did, and whether to wait."""
         view = self._view
         line = [peer for peer in view.roster.values() if peer.address and peer.id != view.me.id]
-        if can_lead(view.me):  # else it also tries those that the last leader could not dial
-            line = [peer for peer in line if can_lead(peer)]
+        if is_dialable(view.me):  # else it also tries those that the last leader could not dial
+            line = [peer for peer in line if is_dialable(peer)]
         failed: set[str] = set()
         pending: list[pb.PeerInfo] = []
         witnesses = 0
-        for peer in sorted(line, key=lambda peer: (not can_lead(peer), succession_order(peer))):
+        for peer in sorted(line, key=lambda peer: (not is_dialable(peer), succession_order(peer))):
             if len(pending) + witnesses == _ASKED_AT_ONCE:
                 break
             address = view.address_of(peer)
@@ -105,13 +105,13 @@ class Seeker:
             leader = describe(greeting.leadership.leader)
             self.reason = f"this peer cannot reach the leader, {leader}, which {describe(greeting.peer)} hears"
             return True
-        if can_lead(greeting.peer) and self._comes_first(greeting.peer):
+        if is_dialable(greeting.peer) and self._comes_first(greeting.peer):
             self.reason = f"waiting for {describe(greeting.peer)} to take over as leader"
             return True
         return False
 
     def _comes_first(self, peer: pb.PeerInfo) -> bool:
-        return succession_order(peer) < succession_order(self._view.me) or not can_lead(self._view.me)
+        return succession_order(peer) < succession_order(self._view.me) or not is_dialable(self._view.me)
 
     def _ask(self, address: str, callee: str = "") -> Answer | None:
         slowest = self._view.heartbeat_seconds

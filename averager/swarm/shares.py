@@ -1,6 +1,7 @@
 """Splitting a vector among reducers so that the slowest link finishes soonest."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,9 @@ MOST_REDUCERS = 16  # so that streams grow with n, not n²
 MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
 _SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
 _SMALLEST_FRACTION = 1 / 128  # and so it does below this
-_SMALLEST_CHUNK = 64 * BLOCK
-_CHUNK_SECONDS = 0.04
+_SMALLEST_CHUNK = 16 * BLOCK
+_CHUNK_SECONDS = 0.01  # on a link. Much less, and the CPU would set the pace, which would call for smaller ones still.
+_MOST_TIMELY_CHUNKS = 48  # in a share
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
 
@@ -41,6 +43,14 @@ def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate
         for peer, (start, stop) in zip(fractions, bounds, strict=True)
         if stop > start
     ]
+
+
+def length_of(shares: Sequence[pb.Share]) -> int:
+    return shares[-1].stop if shares else 0
+
+
+def fractions_of(shares: Sequence[pb.Share]) -> dict[str, float]:
+    return {share.peer: (share.stop - share.start) / length_of(shares) for share in shares}
 
 
 def traffic(contributors: int, contributes: bool, fraction: float) -> float:
@@ -74,14 +84,15 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
 def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> int:
     """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
     largest = max((share.stop - share.start for share in shares), default=0)
-    timely = max(int(largest / max(seconds / _CHUNK_SECONDS, 2)), _SMALLEST_CHUNK)
+    count = min(max(seconds / (_CHUNK_SECONDS * max(len(shares), 1)), 2), _MOST_TIMELY_CHUNKS)
+    timely = max(math.ceil(largest / count), _SMALLEST_CHUNK)
     wanted = min(timely, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
-    return padded(max(wanted, -(-shares[-1].stop // MOST_CHUNKS) if shares else 0))
+    return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)))
 
 
 def seconds_for(
     shares: Sequence[pb.Share], contributors: int, candidates: Sequence[Candidate], megabits: float
 ) -> float:
     """What the slowest of the candidates' links needs for a vector of this size."""
-    fractions = {share.peer: (share.stop - share.start) / shares[-1].stop for share in shares}
+    fractions = fractions_of(shares)
     return max(megabits * traffic(contributors, c.contributes, fractions.get(c.peer, 0.0)) / c.mbps for c in candidates)

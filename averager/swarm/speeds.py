@@ -28,7 +28,8 @@ _CHANGE = 1.2
 class _Bound:
     mbps: float
     seen_at: float
-    is_incidental: bool = False  # its peer could not have had a share, so a light load says nothing against it
+    is_incidental: bool  # its peer could not have had a share, so a light load says nothing against it
+    hope: float = 1.0  # that it is this many times faster by now
 
 
 class Speeds:
@@ -38,7 +39,6 @@ class Speeds:
         self._schedule = Schedule()
         self._trial: Trial | None = None
         self._changed_at = 0.0
-        self._eligible: Collection[str] = ()
         self._largest_megabits = self._largest_at = 0.0
 
     def measured_mbps(self, peer: str) -> float:
@@ -46,17 +46,19 @@ class Speeds:
         return self._bounds[peer].mbps if peer in self._bounds else 0.0
 
     def assumed_mbps(self, peers: Collection[pb.PeerInfo]) -> dict[str, float]:
-        """A peer's hint counts until it is measured. With neither, it is taken to be like the others."""
+        """A peer's hint counts until it is measured. With neither, it is taken to be like those that are."""
         bounds = {peer.id: self._bounds.get(peer.id) for peer in peers}
-        measured = {peer: bound.mbps for peer, bound in bounds.items() if bound and not bound.is_incidental}
+        measured = {
+            peer: bound.mbps * bound.hope for peer, bound in bounds.items() if bound and not bound.is_incidental
+        }
         usual = statistics.median(measured.values()) if measured else _ASSUMED_MBPS
-        speeds = self._eligible = {peer.id: measured.get(peer.id) or peer.bandwidth_mbps or usual for peer in peers}
+        speeds = {peer.id: measured.get(peer.id) or peer.bandwidth_mbps or usual for peer in peers}
         return self._trial.applied_to(speeds) if self._trial else speeds
 
     def observe(self, evidence: Evidence) -> None:
         if evidence.began_at < self._changed_at:
             return  # it was planned for other speeds
-        self.keep_only([p for p, bound in self._bounds.items() if not (bound.is_incidental and p in self._eligible)])
+        self.keep_only([p for p, bound in self._bounds.items() if not (bound.is_incidental and p in evidence.eligible)])
         known = {peer: self.measured_mbps(peer) for peer in evidence.fractions}
         if not self._is_telling(evidence):
             if evidence.megabits >= self._largest_megabits:
@@ -85,11 +87,8 @@ class Speeds:
         at_bounds, seconds = evidence.seconds_at(known), evidence.seconds
         if seconds >= usual / _NOISE and at_bounds <= _UNCHANGED * usual:
             return None  # it has asked no more of any link
-        if trial.is_levelling:  # like links are likely, so this has only to do no harm
-            holds = seconds < _HARMLESS * usual
-        else:
-            holds = seconds < max(usual / _NOISE, _NOISE * hoped)
-        if holds:
+        # Links are often alike, so levelling has only to do no harm.
+        if seconds < (_HARMLESS * usual if trial.is_levelling else max(usual / _NOISE, _NOISE * hoped)):
             self._raise_bounds(evidence, afresh=True)
             return trial.bolder(evidence)
         return trial.humbler(at_bounds / seconds)
@@ -103,15 +102,12 @@ class Speeds:
     def _raise_bounds(self, evidence: Evidence, *, afresh: bool) -> None:
         self.saturated = evidence.pacing
         for peer, mbps in evidence.rates_mbps.items():
-            is_incidental = peer not in self._eligible and (
-                peer not in self._bounds or self._bounds[peer].is_incidental
-            )
-            self._bounds[peer] = _Bound(
-                mbps if afresh else max(mbps, self.measured_mbps(peer)), evidence.ended_at, is_incidental
-            )
+            before = self._bounds.get(peer, _Bound(0.0, 0.0, is_incidental=True))
+            is_incidental = before.is_incidental and peer not in evidence.eligible
+            self._bounds[peer] = _Bound(mbps if afresh else max(mbps, before.mbps), evidence.ended_at, is_incidental)
 
     def _doubt_stale_bounds(self, now: float) -> None:
-        """A peer with neither trainers nor a share yields no evidence, so its bound creeps up until it has one."""
+        """A peer with neither trainers nor a share yields no evidence, so hope grows until it has one."""
         for bound in [bound for bound in self._bounds.values() if now > bound.seen_at + _STALE_SECONDS]:
             usual = statistics.median(other.mbps for other in self._bounds.values())
-            bound.mbps, bound.seen_at = max(bound.mbps, min(2 * bound.mbps, usual)), now
+            bound.hope, bound.seen_at = max(min(2 * bound.hope, usual / bound.mbps), 1.0), now

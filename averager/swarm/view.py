@@ -16,6 +16,7 @@ OLDEST_PROTOCOL_VERSION = 1
 HEARTBEATS_PER_SILENCE = 5
 _LOST_PEERS_KEPT = 32
 _FAILURES_KEPT = 20
+_NAMES_LISTED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class View:
     def __init__(self, me: pb.PeerInfo, silence_seconds: float, is_genuine: Callable[[pb.Revocation], bool]) -> None:
         self.me = me
         self.silence_seconds = silence_seconds  # replaced by the leader's
+        self.trusted_silence_seconds = silence_seconds  # the same, but never by a volunteer's
         self.now = 0.0  # seconds spent awake: a stall of this peer's own never counts against another
         self.wake_at = math.inf
         self.term = 0
@@ -100,7 +102,7 @@ class View:
             del self.lost[next(iter(self.lost))]
 
 
-def can_lead(peer: pb.PeerInfo) -> bool:
+def is_dialable(peer: pb.PeerInfo) -> bool:
     return peer.reachability != pb.REACHABILITY_OUTBOUND_ONLY
 
 
@@ -126,7 +128,7 @@ def revoked_reason(invite: str) -> str:
     return f"the invite for {invite!r} has been revoked. A new one needs another name"
 
 
-def list_names(names: Iterable[str], most: int = 5) -> str:
+def list_names(names: Iterable[str]) -> str:
     """Quoted, so that a volunteer's name stays plain text."""
-    quoted = [repr(name) for name in names]
+    quoted, most = [repr(name) for name in names], _NAMES_LISTED
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")

@@ -109,7 +109,7 @@ class TrainerStatus(google.protobuf.message.Message):
     clipped_rounds: builtins.int
     """Rounds in which its norm or weight was capped, under this leader."""
     clipped: builtins.bool
-    """Whether its latest was one of them."""
+    """Whether the latest of the run's largest rounds was one of them."""
     def __init__(
         self,
         *,

@@ -153,7 +153,7 @@ class _FaultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     FAULT_PEER: _Fault.ValueType  # 0
     """A peer could not do its work. Unknown faults are read as this one."""
     FAULT_MISMATCH: _Fault.ValueType  # 1
-    """Its shapes or rank differ from the run's."""
+    """Its shapes, rank, reduction or terms differ from the run's."""
     FAULT_NO_WEIGHT: _Fault.ValueType  # 2
     """Every trainer's weight is 0."""
     FAULT_START_AGAIN: _Fault.ValueType  # 3
@@ -175,7 +175,7 @@ class Fault(_Fault, metaclass=_FaultEnumTypeWrapper):
 FAULT_PEER: Fault.ValueType  # 0
 """A peer could not do its work. Unknown faults are read as this one."""
 FAULT_MISMATCH: Fault.ValueType  # 1
-"""Its shapes or rank differ from the run's."""
+"""Its shapes, rank, reduction or terms differ from the run's."""
 FAULT_NO_WEIGHT: Fault.ValueType  # 2
 """Every trainer's weight is 0."""
 FAULT_START_AGAIN: Fault.ValueType  # 3
@@ -271,7 +271,7 @@ class Revocation(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """In lower case, as docs/protocol.md describes."""
+    """Folded, as docs/protocol.md describes."""
     signature: builtins.bytes
     """By the swarm's authority."""
     def __init__(
@@ -656,7 +656,7 @@ class Plan(google.protobuf.message.Message):
     def step(self) -> averager.v1.training_pb2.Step:
         """The offers' steps, combined."""
     reduction: global___Reduction.ValueType
-    """As offered. But for the mean, each trainer's values travel apart."""
+    """As offered. Except for the mean, each trainer's values travel apart."""
     def __init__(
         self,
         *,

@@ -173,6 +173,24 @@ class Answer(google.protobuf.message.Message):
 global___Answer = Answer
 
 @typing_extensions.final
+class TrainerId(google.protobuf.message.Message):
+    """Names one trainer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRAINER_FIELD_NUMBER: builtins.int
+    trainer: builtins.str
+    """Its id."""
+    def __init__(
+        self,
+        *,
+        trainer: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["trainer", b"trainer"]) -> None: ...
+
+global___TrainerId = TrainerId
+
+@typing_extensions.final
 class ContributionId(google.protobuf.message.Message):
     """Names one contribution."""
 

@@ -48,7 +48,7 @@ class TrainerServiceStub(object):
                 )
         self.NextWish = channel.unary_unary(
                 '/averager.v1.TrainerService/NextWish',
-                request_serializer=averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
+                request_serializer=averager_dot_v1_dot_trainer__pb2.TrainerId.SerializeToString,
                 response_deserializer=averager_dot_v1_dot_training__pb2.Wish.FromString,
                 )
 
@@ -140,7 +140,7 @@ def add_TrainerServiceServicer_to_server(servicer, server):
             ),
             'NextWish': grpc.unary_unary_rpc_method_handler(
                     servicer.NextWish,
-                    request_deserializer=averager_dot_v1_dot_trainer__pb2.ContributionId.FromString,
+                    request_deserializer=averager_dot_v1_dot_trainer__pb2.TrainerId.FromString,
                     response_serializer=averager_dot_v1_dot_training__pb2.Wish.SerializeToString,
             ),
     }
@@ -267,7 +267,7 @@ class TrainerService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/NextWish',
-            averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
+            averager_dot_v1_dot_trainer__pb2.TrainerId.SerializeToString,
             averager_dot_v1_dot_training__pb2.Wish.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

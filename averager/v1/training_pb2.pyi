@@ -95,7 +95,7 @@ class Step(google.protobuf.message.Message):
     def history(self) -> global___History:
         """What the step follows."""
     note: builtins.bytes
-    """Hyper-parameters and sketches. A plan has the longest-standing contributor's."""
+    """Hyper-parameters and sketches. A plan has one contributor's, as docs/training.md says."""
     unused: builtins.bytes
     """A little-endian bit for each tensor that has no gradient. A plan has their AND."""
     def __init__(

@@ -1,4 +1,4 @@
-"""Average tensors with the other trainers of a run. The names listed here are the whole public API."""
+"""Average tensors with the other trainers of a run. These names and the two frameworks' adapters are the public API."""
 
 from averager.errors import (
     AuthError,

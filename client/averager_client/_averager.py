@@ -13,6 +13,7 @@ import torch
 
 from averager import limits
 from averager.address import parse_destination
+from averager.compression.devices import finish_work
 from averager.compression.setting import parse_compression, parse_reduction
 from averager.errors import ConfigError, NonFiniteError, RunEnded
 from averager.identity import name_prefix, new_id
@@ -25,7 +26,7 @@ from averager_client import _background, _checkpoint, _connect
 from averager_client._call import Call
 from averager_client._inputs import Inputs, Tensors, require_finite
 from averager_client._results import RoundFuture, RoundResult
-from averager_client._sequence import Load, Named, Sequence, require_same_model
+from averager_client._sequence import KeyRounds, Load, Named, require_same_model
 from averager_client._trainer import OPTIMIZER_KEY, Arrival, Trainer
 from averager_client._waiting import Deadline
 
@@ -94,7 +95,7 @@ class Averager:
         rule = parse_reduction(reduction, codec)
         timeout_seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
         self._seed = secrets.randbits(31)
-        self._sequences: dict[str, Sequence] = {}
+        self._sequences: dict[str, KeyRounds] = {}
         self._pauses = 0
         self._lock = threading.Lock()
 
@@ -144,7 +145,8 @@ class Averager:
         snapshot = {name: tensor.clone() for name, tensor in inputs.tensors.items()}
         sequence, call = self._begin(weight, key, timeout)
         try:
-            # Here too, so that the error is raised by the call that made it. It also waits for a GPU's copies.
+            finish_work(snapshot.values())
+            # Here too, so that the error is raised by the call that made it.
             require_finite(snapshot if call.offer.weight else {})
         except BaseException as error:
             sequence.in_flight.release()
@@ -187,7 +189,7 @@ class Averager:
                 if sequence.memory is not None and key in memories:
                     require_same_model(memories[key].shapes, sequence.memory.shapes)
             for key in {*self._sequences, *memories}:
-                self._sequences.setdefault(key, Sequence(self._trainer.compression)).restore(memories.get(key))
+                self._sequences.setdefault(key, KeyRounds(self._trainer.compression)).restore(memories.get(key))
 
     def close(self) -> None:
         """Leaves the run, after a bounded wait until the others have what they need. It also runs at exit."""
@@ -203,14 +205,14 @@ class Averager:
         trainer = self._attachment.trainer
         return f"Averager(run={trainer.run!r}, name={trainer.name!r}, address={self.address!r})"
 
-    def _begin(self, weight: float, key: str, timeout: float | None) -> tuple[Sequence, Call]:
+    def _begin(self, weight: float, key: str, timeout: float | None) -> tuple[KeyRounds, Call]:
         key = parse_name(key, "key", may_be_empty=True)
         if key == OPTIMIZER_KEY:
             raise ConfigError(f"The key {key!r} is kept for SwarmOptimizer and DiLoCo. Choose another.")
         seconds = self._trainer.timeout_seconds if timeout is None else parse_number(timeout, "timeout", 0)
         call = self._trainer.call(pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
         with self._lock:
-            sequence = self._sequences.pop(key) if key in self._sequences else Sequence(self._trainer.compression)
+            sequence = self._sequences.pop(key) if key in self._sequences else KeyRounds(self._trainer.compression)
             self._sequences[key] = sequence  # the latest last
             if len(self._sequences) > 2 * _KEYS_KEPT:
                 self._forget_old_keys()
@@ -219,12 +221,13 @@ class Averager:
         return sequence, call
 
     def _run_in_background(
-        self, sequence: Sequence, call: Call, snapshot: Named, inputs: Inputs
+        self, sequence: KeyRounds, call: Call, snapshot: Named, inputs: Inputs
     ) -> Callable[[], RoundResult]:
         """Waits for the round, frees the key, and returns the function that writes the mean."""
         try:
             arrival = self._trainer.run(sequence, call, Load(snapshot))
             arrival.commit()
+            finish_work(snapshot.values())
         finally:
             sequence.in_flight.release()
         return lambda: _write(arrival, inputs)

@@ -19,6 +19,7 @@ class Call:
     def __init__(self, attachment: Attachment, offer: pb.Offer, deadline: Deadline) -> None:
         """`offer` holds what all the phases have in common."""
         self.offer = offer
+        self.trainer = attachment.trainer.id
         self.deadline = deadline
         self.bytes_sent = 0
         self.encoded_bytes = 0

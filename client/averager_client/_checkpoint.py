@@ -1,12 +1,14 @@
 """The compressor's state as plain values and tensors, so that it loads with `weights_only=True`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from averager.compression.powersgd import Memory, as_matrix
 from averager.errors import ConfigError, MismatchError
+from averager.swarm.mismatch import rank_in_words
 
 FORMAT = "averager.compressor"
 VERSION = 1
@@ -28,11 +30,17 @@ def pack(rank: int, keys: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def unpack(state: object, rank: int) -> dict[str, Memory]:
     """Checks the whole state before any of it is used."""
     state = require_format(state, FORMAT, VERSION, "Averager")
-    try:
+    with reading():
         if state["rank"] != rank:
-            saved, current = (f"PowerSGD rank {r}" if r else "no PowerSGD" for r in (state["rank"], rank))
+            saved, current = map(rank_in_words, (state["rank"], rank))
             raise MismatchError(f"The state was saved with {saved}, and this Averager uses {current}.")
         return {key: _load_memory(saved, rank) for key, saved in state["keys"].items()}
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"The state is damaged: {type(error).__name__}: {error}.") from None
 

@@ -135,6 +135,8 @@ class Presence:
                 logger.warning("Cannot reach the peer at %s, and will keep trying: %s", self._address, answer.reason)
             self._failure = answer
             self.changed.notify()
+            if answer.cause is Cause.INVITE:
+                return  # nothing mends that, and a later trouble must not hide it
             await asyncio.sleep(pause)
             pause = min(2 * pause, SLOWEST_REDIAL_SECONDS)
 

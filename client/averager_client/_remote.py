@@ -12,8 +12,8 @@ from averager.compression.vectors import Source
 from averager.errors import NonFiniteChunk, NonFiniteError, PeerError, ProtocolError, TensorError
 from averager.peer.frames import pack
 from averager.peer.pipes import Pipe
+from averager.peer.receiving import receive_values
 from averager.peer.rounds import Mean
-from averager.peer.uploads import receive_values
 from averager.rpc.streams import Call, M, StreamClosed, unary
 from averager.swarm.checks import check_plan
 from averager.swarm.heads import advance
@@ -131,7 +131,7 @@ class RemoteAttachment:
         return self._presence.pull(wish)
 
     async def next_wish(self) -> tuple[Wish, Pipe]:
-        wish = await self._ask("NextWish", self._name("", 0), Wish)
+        wish = await self._ask("NextWish", pb.TrainerId(trainer=self.trainer.id), Wish)
         if wish is None:
             raise PeerError("The trainer has left.")
         return wish, self._presence.push(wish.ticket)

@@ -13,6 +13,7 @@ from averager.compression.setting import Compression
 from averager.compression.vectors import TensorVector
 from averager.errors import MismatchError, NonFiniteError, ProtocolError, StartAgain, TensorError
 from averager.peer.rounds import Mean
+from averager.swarm.clipping import shrink_of
 from averager.swarm.manifests import digest_of, excess_of, first_difference
 from averager.v1 import tensor_pb2 as pb
 from averager.v1.swarm_pb2 import PHASE_P, PHASE_Q, Offer, Plan
@@ -71,7 +72,7 @@ class Outcome:
         factorisation.write(mean_q, load.tensors)
 
 
-class Sequence:
+class KeyRounds:
     def __init__(self, compression: Compression) -> None:
         self.in_flight = threading.Lock()
         self.last_round = 0
@@ -112,7 +113,7 @@ class Sequence:
 
         def commit() -> None:
             while uncommitted:
-                self._commit(memory, outcome, *uncommitted.pop())
+                self._commit(memory, outcome, shrink_of(outcome.plan, call.trainer), *uncommitted.pop())
 
         def write(into: Load) -> None:
             commit()
@@ -160,10 +161,12 @@ class Sequence:
                 continue
             return Outcome(last.plan, first.chunks, last.chunks)
 
-    def _commit(self, memory: Memory, outcome: Outcome, factorisation: Factorisation, load: Load) -> None:
+    def _commit(
+        self, memory: Memory, outcome: Outcome, shrink: float, factorisation: Factorisation, load: Load
+    ) -> None:
         mean_q = _decode_factors(outcome.chunks, factorisation.blank(side=1))
         with self.memory_lock:
-            factorisation.commit(mean_q, unapplied=names_of(outcome.plan.step.unused, load.tensors))
+            factorisation.commit(mean_q, names_of(outcome.plan.step.unused, load.tensors), shrink)
             self.memory, self._is_loaded, self._unsettled = memory, False, None
 
     def _settle(self, call: Call) -> None:
@@ -178,12 +181,16 @@ class Sequence:
     def _memory_for(self, tensors: Named) -> Memory:
         if not self._compression.rank:
             return Memory({})
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        shapes = shapes_of(tensors)
         if self.memory is not None and self.memory.shapes == shapes:
             return self.memory
         if self.memory is not None and self._is_loaded:
             require_same_model(self.memory.shapes, shapes)
         return Memory(shapes)
+
+
+def shapes_of(tensors: Named) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def require_same_model(saved: Mapping[str, Shape], current: Mapping[str, Shape]) -> None:
@@ -213,7 +220,7 @@ def names_of(bits: bytes, names: Collection[str]) -> set[str]:
 def _decode_factors(chunks: Collection[Encoded], factors: Named) -> Named:
     """Factors stand at the start of a phase's vector."""
     vector = TensorVector(list(factors.values()))
-    vector.write([chunk.cut(0, len(vector)) for chunk in chunks if chunk.offset < len(vector)])
+    vector.write([chunk.before(len(vector)) for chunk in chunks if chunk.offset < len(vector)])
     return factors
 
 

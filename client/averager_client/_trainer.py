@@ -16,7 +16,7 @@ from averager_client._call import Call
 from averager_client._connect import Connection
 from averager_client._inputs import SOURCE_DTYPES
 from averager_client._results import RoundResult
-from averager_client._sequence import Load, Outcome, Sequence
+from averager_client._sequence import KeyRounds, Load, Outcome
 from averager_client._waiting import Deadline
 
 OPTIMIZER_KEY = "(optimizer)"
@@ -63,7 +63,7 @@ class Trainer:
         offer.rank, offer.wire_dtype = self.compression.rank, self.compression.wire_dtype
         return Call(self.attachment, offer, deadline)
 
-    def run(self, sequence: Sequence, call: Call, load: Load) -> Arrival:
+    def run(self, sequence: KeyRounds, call: Call, load: Load) -> Arrival:
         with torch.inference_mode():  # the one mode in which any tensor, even an inference tensor, can be written
             outcome, commit, write = sequence.run(call, load)
         plan = outcome.plan

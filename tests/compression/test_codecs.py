@@ -1,4 +1,3 @@
-import itertools
 import struct
 
 import numpy as np
@@ -50,14 +49,10 @@ def test_encoding_leaves_its_input_alone(codec):
 
 
 @every_codec
-@given(bounds=st.sampled_from(list(itertools.combinations(range(7), 2))))
-def test_a_cut_chunk_equals_the_same_blocks_encoded_alone(codec, bounds):
-    values, offset = noise(6 * BLOCK), 5 * BLOCK
-    start, stop = (BLOCK * bound for bound in bounds)
-
-    cut = encode(values, codec, offset).cut(offset + start, offset + stop)
-
-    assert cut == encode(values[start:stop], codec, offset + start)
+@given(blocks=st.integers(1, 7))
+def test_the_start_of_a_chunk_equals_the_same_blocks_encoded_alone(codec, blocks):
+    values, offset, stop = noise(6 * BLOCK), 5 * BLOCK, blocks * BLOCK
+    assert encode(values, codec, offset).before(offset + stop) == encode(values[:stop], codec, offset)
 
 
 @every_codec

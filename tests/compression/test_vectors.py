@@ -12,7 +12,7 @@ from averager.compression.vectors import TensorVector
 from averager.errors import OverLimit
 from averager.v1 import tensor_pb2 as pb
 from averager.vector import BLOCK, chunk_ranges
-from tests.support import start
+from tests import support
 
 GAP = -1.0  # fills the memory between a strided tensor's values
 
@@ -108,7 +108,7 @@ def test_encoding_on_another_thread_waits_for_the_callers_stream_and_goes_throug
         torch.cuda._sleep(10**9)
         vector = TensorVector([tensor.fill_(3)])
 
-    chunk = start(vector.encode, 0, BLOCK, pb.DTYPE_FLOAT16).result()
+    chunk = support.start(vector.encode, 0, BLOCK, pb.DTYPE_FLOAT16).result()
 
     assert decode(chunk).tolist() == [3] * BLOCK
     assert to_host(tensor).is_pinned()

@@ -16,7 +16,7 @@ from averager.rpc.invites import read_invite, write_invite
 from averager.rpc.streams import parse
 from averager.swarm.checks import check_notice, check_order
 from averager.swarm.manifests import Assembly, digest_of, first_difference
-from averager.swarm.notes import is_sound, write_note
+from averager.swarm.notes import choose_note, write_note
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.peer_pb2 import Upload
 from averager.v1.tensor_pb2 import DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_FLOAT32, DTYPE_INT8, ManifestPage, TensorSpec
@@ -48,7 +48,7 @@ def order(data):
 
 
 def note(data):
-    is_sound(data)
+    assert choose_note([data, *EXAMPLES[note]], by_vote=True) in (data, *EXAMPLES[note])
 
 
 def snapshot(data):
@@ -109,7 +109,9 @@ EXAMPLES = {
         pb.Order(plan=_PLAN).SerializeToString(),
         pb.Order(roster={"leadership": {"leader": _PEER}, "peers": [_PEER], "silence_seconds": 5}).SerializeToString(),
     ],
-    note: [write_note({"settings": {"groups": [{"lr": 0.1}]}, "counters": {}})],
+    note: [
+        write_note({"settings": {"groups": [{"lr": 0.1}]}, "counters": {}, "sketch": [1, 2, 3], "frozen": [0, 0, 0]})
+    ],
     snapshot: [b"".join(Document(_TREE).parts(1024))[:-32]],
     invite: [base64.urlsafe_b64decode(_TOKEN.partition(".")[2] + "==")[:-4]],
     address: [b"lab.example.org:7700, [::1]:80,10.0.0.1", b"[fe80::1%eth0]:1"],

@@ -48,7 +48,7 @@ class Links:
             waited = max(busy[sender], busy[reducer])
             flows[reducer].append(pb.Flow(sender=sender, fraction=1, seconds=waited, is_upload=True))
         seconds = max(busy.values())
-        self.speeds.observe(Evidence.of(plan, flows, self._now, self._now + seconds))
+        self.speeds.observe(Evidence.of(plan, frozenset(self.mbps), flows, self._now, self._now + seconds))
         self._now += seconds + 1
         return seconds
 

@@ -187,6 +187,17 @@ def test_drift_is_noticed_and_repaired(swarm, received, caplog, monkeypatch, dam
     assert_identical(senior, junior)
 
 
+def test_a_senior_trainer_that_has_drifted_from_the_majority_is_the_one_to_reload(swarm, received, monkeypatch):
+    monkeypatch.setattr("averager_client._training.swarm_optimizer.GradientReplica.steps_between_sketches", 1)
+    learners = [Learner(averager) for averager in swarm.trainers(3, reduction="median")]
+    train(learners, 1)
+    learners[0].model[0].weight.data[0] += 100
+    train(learners, 2, first=1)
+
+    assert received == ["snapshot"]
+    assert learners[0].model[0].weight.abs().max() < 10
+
+
 def test_a_difference_in_the_last_bit_is_not_drift(swarm, received, monkeypatch):
     monkeypatch.setattr("averager_client._training.swarm_optimizer.GradientReplica.steps_between_sketches", 1)
     learners = [Learner(averager) for averager in swarm.trainers(2)]

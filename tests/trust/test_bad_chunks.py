@@ -7,7 +7,7 @@ import struct
 import pytest
 import torch
 
-from averager.compression.codecs import Encoded, encode
+from averager.compression.codecs import Encoded, decode, encode
 from averager.errors import NonFiniteChunk
 from averager.exchange.reduction import Reduction
 from averager.peer.frames import pack
@@ -15,6 +15,7 @@ from averager.peer.remote_lanes import RemoteLane
 from averager.v1 import tensor_pb2 as pb
 from averager.v1.peer_pb2 import Upload
 from averager_client import PeerError, _remote
+from averager_client._training.replica import require_sound
 from tests.support import average_together, filled, start, wait_until
 
 SHAPE = (400_000,)
@@ -32,8 +33,9 @@ def framed(*chunks):
 DAMAGE = {
     "nan": (lambda chunk: framed(with_nan(chunk)), "not all finite"),
     "no dtype": (lambda chunk: framed(dataclasses.replace(chunk, dtype=0)), "no wire dtype"),
-    "another dtype": (lambda chunk: framed(dataclasses.replace(chunk, dtype=pb.DTYPE_FLOAT16)), "whole blocks"),
-    "short": (lambda chunk: framed(chunk.cut(chunk.offset, chunk.stop - 256)), "expected values"),
+    "another dtype": (lambda chunk: framed(encode(decode(chunk), pb.DTYPE_INT8, chunk.offset)), "found DTYPE_INT8"),
+    "a false dtype": (lambda chunk: framed(dataclasses.replace(chunk, dtype=pb.DTYPE_FLOAT16)), "whole blocks"),
+    "short": (lambda chunk: framed(chunk.before(chunk.stop - 256)), "expected values"),
     "stale": (lambda chunk: framed(dataclasses.replace(chunk, offset=chunk.offset - 256)), "expected values"),
     "truncated": (lambda chunk: [framed(chunk)[0][:-100]], "cannot be parsed"),
     "missing": (lambda chunk: [None], "the upload ended after 1 of"),
@@ -103,7 +105,7 @@ def test_a_run_that_needs_the_bad_sender_waits_and_says_why(swarm, spoil_uploads
     "garbage",
     [
         with_nan,
-        lambda chunk: chunk.cut(chunk.offset + 256, chunk.stop),
+        lambda chunk: chunk.before(chunk.stop - 256),
         lambda c: encode(torch.ones(c.stop - c.offset), pb.DTYPE_INT8, c.offset),
     ],
     ids=["nan", "short", "another dtype"],
@@ -124,6 +126,37 @@ def test_a_reducer_that_returns_garbage_loses_its_share_and_still_contributes(sw
     assert [tensor.unique().item() for tensor in tensors] == pytest.approx([4, 4, 4])
     assert "the mean from peer 'trainer2'" in failures(trainers[0])
     assert [peer["share"] for peer in trainers[0].status()["peers"] if peer["id"] == culprit] == [0]
+
+
+def test_a_reducer_that_faults_sound_chunks_puts_one_peer_out_at_most(swarm, monkeypatch):
+    trainers, tensors = swarm.trainers(4, min_trainers=3), filled(2, 2, 2, 2, shape=SHAPE)
+    culprit, add = peer_id(trainers[1]), Reduction.add
+
+    async def add_or_complain(reduction, sender, chunk):
+        if reduction._on_failure.__self__._me == culprit != sender:
+            raise NonFiniteChunk("its own memory is bad")
+        await add(reduction, sender, chunk)
+
+    monkeypatch.setattr(Reduction, "add", add_or_complain)
+    calls = [start(trainer.average, tensor) for trainer, tensor in zip(trainers, tensors, strict=True)]
+
+    assert (len(calls[1].result().trainers), calls[1].result().attempts) == (3, 2)
+    assert "could not be used at peer 'trainer1'" in failures(trainers[1])
+
+
+def test_a_receiver_that_faults_every_mean_sits_out(swarm, monkeypatch):
+    healthy = swarm.trainers(3, min_trainers=2)
+    broken = swarm.trainer(outbound_only=True)
+    culprit, receive = peer_id(broken), RemoteLane.receive
+
+    async def receive_or_complain(lane):
+        if lane._connections._view.me.id == culprit:
+            raise NonFiniteChunk("its own memory is bad")
+        return await receive(lane)
+
+    monkeypatch.setattr(RemoteLane, "receive", receive_or_complain)
+    start(broken.average, filled(8, shape=SHAPE))
+    assert len(average_together(healthy, filled(1, 3, 8, shape=SHAPE))[0].trainers) == 3
 
 
 def test_a_server_refuses_one_trainers_nan_and_its_neighbours_do_not_wait(swarm, monkeypatch):
@@ -159,3 +192,12 @@ def test_every_codec_shows_a_value_that_is_not_finite_and_passes_the_largest_tha
 def test_finite_values_with_a_wild_scale_are_refused(scale):
     with pytest.raises(NonFiniteChunk):
         Encoded.checked(0, pb.DTYPE_INT8, b"\x7f" * 256, struct.pack("<f", scale))
+
+
+@pytest.mark.parametrize("part", ["weights", "outer", "inner", "buffers"])
+def test_a_snapshot_with_nan_anywhere_is_refused(part):
+    snapshot = {name: {"sound": torch.ones(2)} for name in ("weights", "outer", "inner", "buffers")}
+    require_sound(snapshot)
+    snapshot[part]["odd"] = torch.tensor([1, math.nan])
+    with pytest.raises(ValueError, match=r"(?i)nan"):
+        require_sound(snapshot)

@@ -132,6 +132,15 @@ def test_damaged_contributions_always_get_a_status(channel):
     assert statuses == {"OK", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"}
 
 
+def test_a_count_at_its_limit_stops_no_round(swarm, channel, server):
+    trainers = swarm.trainers(2)
+    victim = trainers[0]._attachment.trainer.id
+    presence = trainer_pb2.Presence(trainer=PRESENCE.trainer, ledger=[{"trainer": victim, "round": limits.COUNT}])
+    outcome(channel, "TrainerService/Attach", presence)
+    for _ in range(2):
+        assert average_together(trainers, filled(1, 3))[0].round.startswith(f"{limits.COUNT}:")
+
+
 def test_chunks_for_an_attempt_that_is_over_are_told_so(swarm, server, channel):
     attempt = swarm.trainer(peer=server.address, min_trainers=1).average(filled(1)).round.partition(":")[2]
     header = peer_pb2.Upload(header={"attempt": attempt, "sender": "late"})

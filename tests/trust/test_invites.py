@@ -168,6 +168,23 @@ def test_a_revoked_optimizer_gets_the_same_error(any_swarm):
             optimizer.sync()
 
 
+def test_a_trainer_on_a_revoked_volunteers_own_server_gets_it_after_that_has_gone(swarm):
+    owner = swarm.trainer(secret=SECRET)
+    server = swarm.server(secret=invite("ada"), join=owner.address)
+    ada = swarm.trainer(peer=server.address, secret=invite("ada"))
+    wait_until(lambda: len(owner.status()["runs"]["default"]["trainers"]) == 2)
+    revoke("ada", owner.address)
+    wait_until(lambda: "revoked" in ada.status()["troubles"][0])
+    server.close()
+    with pytest.raises(AuthError, match="revoked"):
+        ada.average(filled(1))
+
+
+def test_a_path_is_not_taken_for_the_secret():
+    with pytest.raises(ConfigError, match="name of a file"):
+        run("invite", "ada", secret=__file__)
+
+
 def test_open_connections_end_whether_or_not_the_volunteer_plays_along(swarm):
     server = swarm.server(secret=SECRET)
     presence = trainer_pb2.Presence(trainer={"id": "1@ada", "name": "ada/pc", "min_trainers": 2})
@@ -254,7 +271,12 @@ def test_an_invite_may_be_pasted_carelessly(paste):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"), [(lambda t: t[:-9], "cut short"), (lambda t: t.replace("-1.", "-2.", 1), "version 2")]
+    ("damage", "message"),
+    [
+        (lambda t: t[:-9], "cut short"),
+        (lambda t: t[1:], "cut short"),
+        (lambda t: t.replace("-1.", "-2.", 1), "version 2"),
+    ],
 )
 def test_a_damaged_invite_is_named_and_not_shown(damage, message):
     with pytest.raises(ConfigError, match=message) as caught:
@@ -268,7 +290,17 @@ def test_expiry_takes_the_usual_spellings(text, hours):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[""], ["a/b"], ["a\x1b"], ["a" * 41], ["a", "--expires", "7"], ["a", "--expires", "3 months"]]
+    "arguments",
+    [
+        [""],
+        ["a/b"],
+        ["a\x1b"],
+        ["a" * 41],
+        ["averager-invite-1.x"],
+        ["a", "--expires", "6M"],
+        ["a", "--expires", "7"],
+        ["a", "--expires", "3 months"],
+    ],
 )
 def test_a_bad_name_or_expiry_is_refused(arguments):
     with pytest.raises(ConfigError, match="must"):

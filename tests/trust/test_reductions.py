@@ -11,6 +11,7 @@ from averager.monitor.overview import overview_of
 from averager.monitor.report import read_status
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
 from averager_client import Averager, ConfigError, MismatchError, SwarmOptimizer, _call
+from tests.client.gradients import pending_error
 from tests.support import average_together, filled, noise, on_peer_loop, start, together
 
 
@@ -53,6 +54,18 @@ def test_clipping_caps_a_weight_and_status_says_whose(any_swarm):
     assert [(line["clipped"], line["clipped_rounds"]) for line in lines] == [(False, 0), (False, 0), (True, 1)]
     run, *_ = overview_of(read_status(on_peer_loop(trainers[0]._attachment.status()))).sections
     assert (run.rows[2][0].tag, run.notes) == ("clipped", ["'trainer2' was clipped in 1 round"])
+
+
+def test_a_majority_of_zeros_caps_the_rest_at_zero(swarm):
+    average_together(swarm.trainers(3, reduction="clipped"), tensors := filled(0, 0, 1e6))
+    assert tensors[0].tolist() == [0, 0, 0]
+
+
+def test_one_spike_does_not_linger_in_powersgds_error_buffer(swarm):
+    trainers = swarm.trainers(3, reduction="clipped", compression="powersgd:2")
+    average_together(trainers, [{"matrix": noise(128, 128, seed=n) * scale} for n, scale in enumerate([1, 1, 1e6])])
+    sound, _, spiked = (pending_error(trainer).norm() for trainer in trainers)
+    assert spiked < 4 * sound
 
 
 def test_ordinary_contributions_give_the_plain_mean(swarm):
@@ -108,14 +121,14 @@ def test_a_reduction_that_cannot_work_is_refused(options, message):
         Averager(**options)
 
 
-@pytest.mark.parametrize("reduction", ["clipped", "median"])
-def test_optimizers_shrug_off_huge_gradients_and_statistics_and_a_nan_learning_rate(swarm, reduction):
+@pytest.mark.parametrize(("reduction", "rate"), [("clipped", "nan"), ("median", "inf"), ("median", 1e6)])
+def test_optimizers_shrug_off_huge_gradients_and_statistics_and_a_wild_learning_rate(swarm, reduction, rate):
     models = [torch.nn.BatchNorm1d(2) for _ in range(3)]
     inners = [torch.optim.SGD(m.parameters(), lr=0.1) for m in models]
     trainers = swarm.trainers(3, reduction=reduction)
     optimizers = [SwarmOptimizer(*parts, batch_size=4) for parts in zip(models, inners, trainers, strict=True)]
     together(*(optimizer.sync for optimizer in optimizers))
-    inners[0].param_groups[0]["lr"] = float("nan")
+    inners[0].param_groups[0]["lr"] = float(rate)
     for model, scale in zip(models, [1e6, 1, 1], strict=True):
         (model(noise(4, 2) * scale).mean() * scale).backward()
 

@@ -14,11 +14,11 @@ from averager_client import _checkpoint
 from averager_client._averager import Averager
 from averager_client._inputs import require_finite
 from averager_client._results import RoundResult
-from averager_client._sequence import Sequence, require_same_model
+from averager_client._sequence import KeyRounds, require_same_model, shapes_of
 from averager_client._trainer import OPTIMIZER_KEY
 from averager_client._training.buffers import Outset
 from averager_client._training.documents import plain_copy
-from averager_client._training.replica import Replica, Tree, shapes_of
+from averager_client._training.replica import Replica, Tree
 from averager_client._training.stepper import Stepper
 from averager_client._training.weights import split_parameters
 
@@ -64,7 +64,7 @@ class SwarmTraining(torch.optim.Optimizer, Generic[R], abc.ABC):
         self._outset = Outset(model)
         self._target = target_batch_size
         self._trainer = averager._trainer
-        self._sequence = Sequence(self._trainer.compression)
+        self._sequence = KeyRounds(self._trainer.compression)
         self._started: tuple[R, Stepper] | None = None
         self._is_replaced = False
         if self._trainer.stop_optimizer is not None:
@@ -206,14 +206,12 @@ class _Scratch:
 
 def _checked_parts(state: Mapping[str, Any], replica: Replica) -> tuple[Tree, Tree]:
     """A checkpoint's shared and own parts. Raises for anything that would stop loading halfway."""
-    try:
+    with _checkpoint.reading():
         shared, own = plain_copy(state["shared"]), state["own"]
         replica.check(shared)
         if own["samples"]:
             require_same_model(shapes_of(own["tensors"]), shapes_of(replica.pending))
         _ = int(own["samples"]), set(own["used"]), shapes_of(own["tensors"]), shapes_of(own["buffers"])
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ConfigError(f"The state is damaged: {type(error).__name__}: {error}.") from None
     return shared, own
 
 

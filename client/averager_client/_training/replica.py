@@ -14,23 +14,22 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from averager.errors import ConfigError
 from averager.swarm.heads import history_after
-from averager.swarm.notes import holds_nan, read_note, write_note
+from averager.swarm.notes import DRIFT, distance, holds_nan, read_note, write_note
 from averager.v1.swarm_pb2 import Plan
 from averager.v1.training_pb2 import History, Step
 from averager_client._background import uninterrupted
 from averager_client._inputs import require_finite
-from averager_client._sequence import Load, bits_of, names_of, require_same_model
+from averager_client._sequence import Load, bits_of, names_of, require_same_model, shapes_of
 from averager_client._training.buffers import Buffers
 from averager_client._training.documents import Document, plain_copy
 from averager_client._training.inner import Inner
-from averager_client._training.sketch import distance, sketch
+from averager_client._training.sketch import sketch
 from averager_client._training.weights import Weights, split_parameters
 
 logger = logging.getLogger("averager")
 
 Tree = dict[str, Any]
 
-_DRIFT = 1e-5  # of the weights' norm: about a hundred roundings
 _ROUNDING_16_BIT = 2e-2  # bf16 is off by up to 0.4%, and a sketch only estimates
 
 
@@ -139,7 +138,7 @@ class Replica(abc.ABC):
                 100 * gap,
             )
         gap = distance(note["sketch"], sketch(self.shared_weights.values()))
-        if gap <= _DRIFT or not math.isfinite(note["sketch"][0]):
+        if gap <= DRIFT or not math.isfinite(note["sketch"][0]):
             return True
         logger.warning("This trainer's weights have drifted from the run's by about %.1e, and will be reloaded.", gap)
         return False
@@ -200,17 +199,13 @@ class Replica(abc.ABC):
         self.buffers.write(work["buffers"])
 
 
-def shapes_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-
 def copy_into(destination: Mapping[str, torch.Tensor], source: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in source.items():
         destination[name].copy_(tensor)
 
 
 def require_sound(snapshot: Mapping[str, Any]) -> None:
-    """For one from another trainer, whose NaN must not spread. An optimizer may hold an infinity on purpose."""
+    """For one from another trainer, whose NaN must not spread. All but weights may be infinite on purpose."""
     require_finite(snapshot["weights"], "The snapshot's weight")
-    if holds_nan([snapshot["outer"], snapshot["inner"]]):
-        raise ValueError("the snapshot's optimizer holds NaN")
+    if holds_nan([snapshot["outer"], snapshot["inner"], snapshot["buffers"]]):
+        raise ValueError("the snapshot's optimizer or buffers hold NaN")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -24,12 +24,6 @@ def sketch(tensors: Iterable[torch.Tensor]) -> list[float]:
         (total.cpu() for total in totals.values()), torch.zeros(1 + _PROJECTIONS, device="cpu")
     ).tolist()
     return [math.sqrt(squares), *projections]
-
-
-def distance(one: Sequence[float], other: Sequence[float]) -> float:
-    """Estimates the norm of the difference between two sketched sets of weights, relative to their own."""
-    gap = math.dist(one[1:], other[1:]) / math.sqrt(_PROJECTIONS)
-    return gap and gap / max(one[0], other[0], 1e-30)
 
 
 def _sketch_part(values: torch.Tensor, shift: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from averager.v1.swarm_pb2 import Offer
 from averager_client import _background
 from averager_client._inputs import SOURCE_DTYPES
 from averager_client._results import RoundResult
-from averager_client._sequence import Load, Outcome, Sequence
+from averager_client._sequence import KeyRounds, Load, Outcome
 from averager_client._trainer import OPTIMIZER_KEY, Trainer
 from averager_client._training.donor import Donor
 from averager_client._training.download import Download
@@ -30,7 +30,7 @@ _LARGEST_SNAPSHOT_EXTRA_BYTES = 2**28
 
 
 class Stepper:
-    def __init__(self, trainer: Trainer, replica: Replica, sequence: Sequence, terms: str, target: int) -> None:
+    def __init__(self, trainer: Trainer, replica: Replica, sequence: KeyRounds, terms: str, target: int) -> None:
         self.last_result: RoundResult | None = None
         self.is_late = False  # it has caught up with a run under way, and taken no step since
         self._trainer = trainer

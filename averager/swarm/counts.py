@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from averager.swarm.shares import fractions_of, length_of
 from averager.swarm.view import View
 from averager.v1 import swarm_pb2 as pb
 
@@ -55,9 +56,9 @@ class Statistics:
             counts.clipped_rounds.update(c.trainer for c in plan.contributions if c.clipped)
         if (planned_at := counts.planned_at.pop(plan.key, None)) is not None:
             counts.last_round_seconds = now - planned_at
-        values = plan.shares[-1].stop if plan.shares else 0
+        values = length_of(plan.shares)
         if values >= counts.largest_values:  # as opposed to a loss that is averaged on the side
             counts.largest_values, counts.clipped = values, {c.trainer for c in plan.contributions if c.clipped}
         if values >= self._shares_values or now > self._shares_at + _SHARES_SHOWN_SECONDS:
-            self.shares = {share.peer: (share.stop - share.start) / values for share in plan.shares}
+            self.shares = fractions_of(plan.shares)
             self._shares_values, self._shares_at = values, now

@@ -1,6 +1,6 @@
 """A vector on its way between a trainer and a peer in another process, at the end that receives it."""
 
-from averager.compression.staging import EncodedVector
+from averager.compression.staging import Budget, EncodedVector
 from averager.errors import ProtocolError
 from averager.peer.frames import Frame
 from averager.rpc.streams import Stream
@@ -8,13 +8,17 @@ from averager.swarm.manifests import Assembly
 from averager.v1.tensor_pb2 import TensorSpec
 from averager.v1.trainer_pb2 import Answer, Submission
 
+_BYTES_AN_ENTRY = 256  # that Python adds
 
-async def receive_manifest(stream: Stream) -> list[TensorSpec]:
-    assembly = Assembly()
+
+async def receive_manifest(stream: Stream, budget: Budget) -> tuple[list[TensorSpec], object]:
+    """With the manifest comes its claim on the budget, to be held for as long."""
+    assembly, claims = Assembly(), []
     while (submission := await stream.expect(Submission)).HasField("manifest"):
         assembly.add(submission.manifest)
+        claims.append(budget.allocate(submission.ByteSize() + _BYTES_AN_ENTRY * (1 + len(submission.manifest.tensors))))
         if submission.manifest.last:
-            return assembly.specs
+            return assembly.specs, claims
     raise ProtocolError("the manifest lacks its last page")
 
 
