@@ -45,8 +45,9 @@ class Follower:
     def on_order(self, order: pb.Order) -> None:
         if order.HasField("plan") and not self._member.can_hold(order.plan):
             raise ProtocolError("a plan came twice, or too many have had no verdict")
-        if order.HasField("rejection") and invite_of(self.leader.id) and not invite_of(self._view.me.id):
-            raise ProtocolError("a volunteer turns away a holder of the secret")
+        is_outranked = invite_of(self.leader.id) and not invite_of(self._view.me.id)
+        if order.HasField("rejection") and (self._leadership or is_outranked):
+            raise ProtocolError("it turns away a peer that it has let in, or is a volunteer and turns away a holder")
         self._heard_at = self._view.now
         if order.HasField("roster"):
             if invite_of(order.roster.leadership.leader.id) != invite_of(self.leader.id):

@@ -35,6 +35,12 @@ class Ledger:
         while len(self._entries) > CAPACITY:
             del self._entries[next(iter(self._entries))]
 
+    def drop_impossible(self, offer: pb.Offer) -> None:
+        """Serials only rise, so an entry beyond a trainer's offer is a broken peer's. It would shut out true ones."""
+        for slot in (offer.trainer, offer.key, False), (offer.trainer, offer.key, True):
+            if slot in self._entries and self._entries[slot].serial > offer.serial:
+                del self._entries[slot]
+
     def has_committed(self, plan: pb.Plan) -> bool:
         entries = (self._entries.get((c.trainer, plan.key, plan.phase == pb.PHASE_P)) for c in plan.contributions)
         return any(entry is not None and entry.attempt == plan.attempt for entry in entries)

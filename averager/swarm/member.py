@@ -230,7 +230,7 @@ class Member:
         trainer = self.trainers.get(standing.trainer)
         if trainer is None:
             return
-        if standing.released:
+        if standing.released and trainer.leaving:
             self.detach(trainer.id)
             return
         self._tallies[trainer.id] = standing.tally

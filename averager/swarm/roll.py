@@ -37,6 +37,8 @@ class Roll:
         self._view, self._penalties = view, penalties
         self._run, self._key, self._sequence = run, key, sequence
         self._min_trainers = run.min_trainers
+        for entry in self.in_state(pb.OFFER_STATE_READY):
+            view.ledger.drop_impossible(entry.offers[key])
         counted = (view.ledger.last_round(entry.id, key) for entry in run.entries)
         sequence.last_round = max(sequence.last_round, *counted)
         self.round = limits.after(sequence.last_round)

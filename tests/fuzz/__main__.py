@@ -1,15 +1,16 @@
 """Runs atheris on each decoder in turn, for a bounded time. An input that fails is saved under build/fuzz."""
 
 import argparse
+import io
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["averager", "averager_client"]):
+with redirect_stderr(io.StringIO()), atheris.instrument_imports(include=["averager", "averager_client"]):
     from averager.errors import AveragerError
     from tests.fuzz.targets import EXAMPLES
 

@@ -46,9 +46,9 @@ def test_the_swarm_logic_runs_without_torch():
     assert run_python("-c", "import sys, tests.simulation.chaos; print('torch' in sys.modules)") == "False\n"
 
 
-def first_violation():
+def first_violation(every=1):
     """Empty if no seed finds the bug."""
-    failures = (failure_of(seed) for seed in range(MOST_SEEDS_TO_FIND_A_BUG))
+    failures = (failure_of(seed) for seed in range(0, every * MOST_SEEDS_TO_FIND_A_BUG, every))
     return next((failure for failure in failures if failure and "Violation" in failure), "")
 
 
@@ -69,7 +69,7 @@ def test_catches_a_new_leader_that_aborts_what_it_inherits(monkeypatch):
         return found
 
     monkeypatch.setattr(Attempts, "_verdict", abort_adopted)
-    assert first_violation()
+    assert first_violation(every=4)  # the stories of recovery
 
 
 def deliver_a_deposed_leaders_plan(world):
