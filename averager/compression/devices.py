@@ -39,6 +39,8 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """In the current stream, without waiting. Torch keeps the pinned copy until the stream is past it."""
+    if device == tensor.device:
+        return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 

@@ -14,7 +14,7 @@ MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
 _SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
 _SMALLEST_FRACTION = 1 / 128  # and so it does below this
 _SMALLEST_CHUNK = 16 * BLOCK
-_CHUNK_SECONDS = 0.01  # on a link. Much less, and the CPU would set the pace, which would call for smaller ones still.
+_CHUNK_SECONDS = 0.016  # on a link. With much less the CPU would set the pace, and that would call for less still.
 _MOST_TIMELY_CHUNKS = 48  # in a share
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
