@@ -60,6 +60,7 @@ class Attempts:
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
         self._statistics.planned(plan)
+        self._roster.tell_changes()  # a plan may name peers that have only just come
         order = pb.Order(plan=plan)
         for peer in attempt.participants:
             self._roster.followers[peer].send(order)

@@ -78,6 +78,7 @@ class Leader:
     def resign(self, last_order: pb.Order | None) -> None:
         """Without a last order the leader has stalled, and leaves every verdict to those that did not."""
         if last_order is not None:
+            self.roster.tell_changes()
             self._attempts.judge()
             self._attempts.abort_own("the leader is handing over")
             self.roster.broadcast(last_order)

@@ -1,5 +1,6 @@
 """The leader's roster: who follows, who is still expected, who can be dialled, and who is gone."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from averager.v1 import swarm_pb2 as pb
 
 _SLOWEST_DIAL_BACK_SECONDS = 60.0
 _HANDOVER_SECONDS = 5.0
+_SECONDS_A_LINE = 4e-6  # of a roster, sent to one peer: so rosters take about 200 Mbit/s of the leader's link at most
 _LONGEST_REASON = 400
 
 
@@ -38,6 +40,8 @@ class Roster:
         self._since = self._beat_at = view.now
         self._changed = True
         self._revocations_told = 0
+        self._untold: pb.Roster | None = None
+        self._told_at = -math.inf
         self.followers: dict[str, Seat] = {}
         # The last leader's followers. No round is planned until each is back or given up.
         self.expected = {peer.id: peer for peer in view.roster.values() if peer.id not in gone}
@@ -80,23 +84,21 @@ class Roster:
                 self.drop(peer.id, "did not come to the new leader")
 
     def announce(self) -> None:
+        """Everyone gets the whole roster, so in a large swarm changes are gathered for a while."""
         view = self._view
-        if self._changed or len(view.revoked) > self._revocations_told:
+        has_revoked = len(view.revoked) > self._revocations_told
+        if self._changed or has_revoked:
+            self._untold = self._compose()
             self._changed, self._revocations_told = False, len(view.revoked)
-            has_followers = len(self.followers) > 1
-            me = self.followers[view.me.id].info
-            if has_followers:
-                me.reachability = pb.REACHABILITY_REACHABLE
-            peers = [follower.info for follower in self.followers.values()] + list(self.expected.values())
-            leadership = pb.Leadership(leader=me, term=view.term, has_followers=has_followers)
-            peers.sort(key=succession_order)
-            roster = pb.Roster(leadership=leadership, peers=peers, silence_seconds=view.silence_seconds)
-            roster.revocations.extend(view.revoked.values())
-            view.leadership = leadership
-            view.set_roster(roster.peers)
-            self.broadcast(pb.Order(roster=roster))
+        if self._untold and (has_revoked or view.reached(self._told_at + _SECONDS_A_LINE * len(self.followers) ** 2)):
+            self.tell_changes()
         elif view.reached(self._beat_at + view.heartbeat_seconds):
             self.broadcast(pb.Order(heartbeat=pb.Heartbeat()))
+
+    def tell_changes(self) -> None:
+        if self._untold:
+            order, self._untold, self._told_at = pb.Order(roster=self._untold), None, self._view.now
+            self.broadcast(order)
 
     def rightful_leader(self) -> pb.PeerInfo | None:
         """If this leader is a volunteer: a holder of the secret that could take over, and has come to stay."""
@@ -111,6 +113,22 @@ class Roster:
         self._beat_at = self._view.now
         for follower in self.followers.values():
             follower.send(order)
+
+    def _compose(self) -> pb.Roster:
+        view, has_followers = self._view, len(self.followers) > 1
+        me = self.followers[view.me.id].info
+        if has_followers:
+            me.reachability = pb.REACHABILITY_REACHABLE
+        peers = [follower.info for follower in self.followers.values()] + list(self.expected.values())
+        view.leadership = pb.Leadership(leader=me, term=view.term, has_followers=has_followers)
+        roster = pb.Roster(
+            leadership=view.leadership,
+            peers=sorted(peers, key=succession_order),
+            silence_seconds=view.silence_seconds,
+            revocations=view.revoked.values(),
+        )
+        view.set_roster(roster.peers)
+        return roster
 
     def _dial_back(self, follower: Seat) -> None:
         """Goes on until it is answered, so that a peer whose port opens later gets its share."""

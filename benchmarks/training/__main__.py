@@ -51,7 +51,7 @@ def _measure_each(names: list[str], measure: Callable[[str], T]) -> dict[str, T]
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
     parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=list(SYSTEMS), help="default: all")
-    parser.add_argument("--memory", nargs="*", choices=OPTIMIZERS, default=list(OPTIMIZERS), help="default: both")
+    parser.add_argument("--memory", nargs="*", choices=OPTIMIZERS, default=list(OPTIMIZERS), help="default: all")
     parser.add_argument("--loss", type=float, default=TARGET_LOSS, help="in nats a byte (default: %(default)s)")
     parser.add_argument("--limit", type=float, default=LIMIT_S, help="seconds for each system (default: %(default)s)")
     return parser.parse_args()

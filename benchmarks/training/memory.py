@@ -12,8 +12,12 @@ from benchmarks.rounds.memory import PeakMemory
 from benchmarks.training.fleet import TRAINERS, Seat, launch
 from benchmarks.training.systems.averager import join
 
-OPTIMIZERS = {"SwarmOptimizer": SwarmOptimizer, "DiLoCo": partial(DiLoCo, local_steps=1)}
-VALUES = 25_000_000
+# Each with its model's values. Two sizes tell the fixed costs from the rest.
+OPTIMIZERS = {
+    "SwarmOptimizer": (SwarmOptimizer, 25_000_000),
+    "SwarmOptimizer-large": (SwarmOptimizer, 125_000_000),
+    "DiLoCo": (partial(DiLoCo, local_steps=1), 25_000_000),
+}
 LAYERS = 8
 STEPS = 4  # the replay store is full after two
 
@@ -37,21 +41,22 @@ def footprint(optimizer: str) -> Footprint:
     return max(footprints, key=lambda each: each.extra_bytes)
 
 
-def _model_with_gradients() -> torch.nn.Module:
+def _model_with_gradients(values: int) -> torch.nn.Module:
     """It never runs, so that no activations blur the figure."""
     torch.manual_seed(0)
-    model = torch.nn.ParameterList(torch.randn(shape) for shape in transformer_shapes(VALUES, LAYERS))
+    model = torch.nn.ParameterList(torch.randn(shape) for shape in transformer_shapes(values, LAYERS))
     for parameter in model:
         parameter.grad = torch.randn_like(parameter)
     return model
 
 
 def _measure(seat: Seat) -> None:
-    model = _model_with_gradients()
+    wrapper, values = OPTIMIZERS[seat.system]
+    model = _model_with_gradients(values)
     inner = torch.optim.AdamW(model.parameters(), fused=True)  # fused, it needs nothing beyond its state
     memory = PeakMemory()
     with join(seat, "fp16") as averager:
-        optimizer = OPTIMIZERS[seat.system](model, inner, averager, batch_size=1)
+        optimizer = wrapper(model, inner, averager, batch_size=1)
         while optimizer.swarm_step < STEPS:
             optimizer.step()
         inner_bytes = sum(tensor.nbytes for state in inner.state.values() for tensor in state.values())

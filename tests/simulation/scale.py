@@ -1,7 +1,7 @@
 """Rounds of a large swarm on modelled links: `python -m tests.simulation.scale`.
 
-Every link has one speed each way. Control messages queue for their sender's link, a stream of chunks gets an even
-part of its busier end's, and the leader is busy for as long as its real code takes on this machine.
+Links have 100 Mbit/s each way, and the leader has 1 Gbit/s for its orders. Control messages queue for their sender's
+link, chunks take as long as their reducer's link needs, and the leader is busy for as long as its code runs here.
 """
 
 import argparse
@@ -29,7 +29,8 @@ class QueueingNetwork(Network):
         if isinstance(message, bytes):
             self.messages.update([(source, "out"), (target, "in")])
             self.bytes[source, "out"] += len(message)
-            self._free_at[source] = max(self._free_at[source], self.clock.now) + len(message) / BYTES_A_SECOND
+            speed = 10 * BYTES_A_SECOND if source.name == "m0" else BYTES_A_SECOND
+            self._free_at[source] = max(self._free_at[source], self.clock.now) + len(message) / speed
         return max(self._free_at[source] - self.clock.now, 0) + super().delay(source, target)
 
 
