@@ -8,8 +8,10 @@ PIP := -m pip install --quiet --constraint constraints.txt
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
 
+# The tests of faults have peers judge each other's silence, so they get the machine to themselves.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --ignore tests/faults
+	$(BIN)/pytest tests/faults
 
 # A failure prints its seed, and how to replay it. For other seeds: make simulate SEEDS=1000 FIRST=100000
 SEEDS ?= 100000

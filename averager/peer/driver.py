@@ -73,6 +73,15 @@ class Driver:
         finally:
             self._step()
 
+    @contextmanager
+    def hearing(self) -> Iterator[Node]:
+        """The same for what every peer may send at once. A leader's step takes time for each, so they share one."""
+        self.node.advance(time.monotonic())
+        yield self.node
+        if not self._is_step_due:
+            self._is_step_due = True
+            asyncio.get_running_loop().call_soon(self._step_if_due)
+
     async def until(self, condition: Callable[[], bool], timeout_seconds: float | None = None) -> None:
         """Waits until a condition on the node holds, or the time is up."""
         with suppress(TimeoutError):
@@ -82,7 +91,7 @@ class Driver:
 
     async def serve_follower(self, stream: Stream, hello: pb.Notice) -> None:
         link, outbox = next(self._accepted_links), _Outbox()
-        with self.acting() as node:
+        with self.hearing() as node:
             node.on_notice(link, hello)
             self._outboxes[link] = outbox
         await self._run_link(link, outbox, stream, pb.Notice, Node.on_notice)
@@ -106,12 +115,6 @@ class Driver:
             self._perform(effect)
         self._set_timer()
         self.stepped.notify()
-
-    def _step_soon(self) -> None:
-        """A leader's step takes time for each peer, so messages that arrive together share one."""
-        if not self._is_step_due:
-            self._is_step_due = True
-            asyncio.get_running_loop().call_soon(self._step_if_due)
 
     def _step_if_due(self) -> None:
         if self._is_step_due:
@@ -146,7 +149,7 @@ class Driver:
 
     async def _greet(self, greet: effects.Greet) -> None:
         answer = await self._dialer.greet(greet.address, greet.greeting, greet.timeout_seconds)
-        with self.acting() as node:
+        with self.hearing() as node:
             node.on_answer(greet.address, answer, greet.greeting.callee)
 
     async def _follow(self, dial: effects.Dial, outbox: _Outbox) -> None:
@@ -173,12 +176,8 @@ class Driver:
     ) -> None:
         try:
             while (message := await stream.receive(kind)) is not None:
-                self.node.advance(time.monotonic())
-                deliver(self.node, link, message)
-                if kind is pb.Notice:
-                    self._step_soon()
-                else:
-                    self._step()
+                with self.hearing() if kind is pb.Notice else self.acting() as node:
+                    deliver(node, link, message)
         except StreamClosed as error:
             if error.code in REFUSALS and isinstance(stream, Call):
                 logger.warning("The leader has hung up on this peer: %s.", error)

@@ -36,7 +36,7 @@ class PeerService:
             greeting = Greeting()  # it gets this peer's versions, and draws its own conclusion
         if greeting.HasField("peer"):
             caller.require_to_be(greeting.peer.id)
-        with self._driver.acting() as node:
+        with self._driver.hearing() as node:
             whole_answer = node.on_greeting(greeting)
         if whole_answer is None:
             raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "this peer is shutting down")

@@ -11,7 +11,7 @@ from averager.vector import BLOCK, LARGEST_CHUNK, padded
 
 MOST_REDUCERS = 16  # so that streams grow with n, not n²
 MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
-_SMALLEST_SHARE = 128 * BLOCK  # below this another stream costs more than it saves
+_SMALLEST_SHARE = 128 * BLOCK  # for four senders. Below this another stream costs more than it saves.
 _SMALLEST_FRACTION = 1 / 128  # and so it does below this
 _SMALLEST_CHUNK = 16 * BLOCK
 _CHUNK_SECONDS = 0.016  # on a link. With much less the CPU would set the pace, and that would call for less still.
@@ -28,7 +28,7 @@ class Candidate:
 
 def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate]) -> list[pb.Share]:
     """Among equals, the earlier candidate is preferred."""
-    most = max(1, min(MOST_REDUCERS, values // _SMALLEST_SHARE))
+    most = max(1, min(MOST_REDUCERS, values * max(contributors // 4, 1) // _SMALLEST_SHARE))
     fractions = water_fill(contributors, candidates)
     best, *rest = sorted(candidates, key=lambda c: -round(fractions[c.peer], 4))[:most]
     fractions = water_fill(contributors, [best, *rest])

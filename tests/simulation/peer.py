@@ -36,7 +36,7 @@ class Peer:
         self.after(0, self.act)
 
     def act(self, give_input=None, *arguments):
-        """Every input to the node goes through this, but for notices."""
+        """Every input to the node goes through this, or through `_hear`."""
         if not self.is_alive:
             return
         self._step_if_due()
@@ -45,12 +45,12 @@ class Peer:
             give_input(*arguments)
         self._step()
 
-    def _hear(self, link, notice):
-        """Notices that arrive together share one step."""
+    def _hear(self, give_input, *arguments):
+        """Notices, greetings and answers that arrive together share one step."""
         if not self.is_alive:
             return
         self.node.advance(self.world.clock.now)
-        self.node.on_notice(link, notice)
+        give_input(*arguments)
         if not self._is_step_due:
             self._is_step_due = True
             self.after(self._seconds_until_step(), self._step_if_due)
@@ -172,7 +172,7 @@ class Peer:
             self.world.reach(message.WhichOneof("kind"), self.machine)
 
     def _on_answer(self, address, callee, answer):
-        self.act(self.node.on_answer, address, answer, callee)
+        self._hear(self.node.on_answer, address, answer, callee)
 
     def _open(self, link, socket, message_type, deliver):
         def on_closed():
@@ -194,9 +194,9 @@ class Peer:
     def _accept(self, socket, header):
         match header:
             case "greet", data:
-                self.act(self._answer, socket, pb.Greeting.FromString(data))
+                self._hear(self._answer, socket, pb.Greeting.FromString(data))
             case ("follow",):
-                self._open(next(self._accepted_links), socket, pb.Notice, self._hear)
+                self._open(next(self._accepted_links), socket, pb.Notice, partial(self._hear, self.node.on_notice))
             case "reduce", attempt, sender:
                 self.exchanges.serve(socket, attempt, sender)
 
