@@ -41,18 +41,15 @@ def revoke_invite(name: str, address: Address, secret: str | None) -> None:
     revocation = authority.revoke(parse_invite_name(name))
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         before = runner.run(_spread(Dialer(authority.holder(new_id())), str(address), revocation))
-    members = [*(peer.invite for peer in before.peers), *(trainer.invite for trainer in before.trainers)]
-    present = {fold(invite) for invite in members if invite}
-    peers = sum(fold(peer.invite or "") == revocation.name for peer in before.peers)
-    trainers = sum(fold(trainer.invite or "") == revocation.name for trainer in before.trainers)
-    if revocation.name in present:
-        print(
-            f"Revoked {revocation.name!r}, which removes {counted(peers, 'peer')} and {counted(trainers, 'trainer')}."
-        )
-    else:
-        print(
-            f"Revoked {revocation.name!r}. Nobody of that name is in the swarm now.{suggest(revocation.name, present)}"
-        )
+    print(f"Revoked {revocation.name!r}. {_effect_on(before, revocation.name)}")
+
+
+def _effect_on(report: Report, name: str) -> str:
+    peers = [fold(peer.invite) for peer in report.peers if peer.invite]
+    trainers = [fold(trainer.invite) for trainer in report.trainers if trainer.invite]
+    if name not in peers + trainers:
+        return f"Nobody of that name is in the swarm now.{suggest(name, peers + trainers)}"
+    return f"That removes {counted(peers.count(name), 'peer')} and {counted(trainers.count(name), 'trainer')}."
 
 
 async def _spread(dialer: Dialer, address: str, revocation: Revocation) -> Report:
