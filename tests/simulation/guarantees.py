@@ -59,8 +59,8 @@ class Guarantees:
         named = {Part(c.trainer, c.serial, plan.phase, c.weight) for c in plan.contributions if c.weight}
         require(named, f"{plan.attempt} is the mean of nothing")
         for share in plan.shares:
-            found = means.get(share.peer, frozenset())
-            require(found == named, f"{trainer.id} got {sorted(found)} in {plan.attempt}, which names {sorted(named)}")
+            if (found := means.get(share.peer, frozenset())) != named:
+                raise Violation(f"{trainer.id} got {sorted(found)} in {plan.attempt}, which names {sorted(named)}")
         enough = len(plan.contributions) >= trainer.habits.min_trainers
         require(enough, f"{plan.attempt} has fewer trainers than {trainer.id} asked for")
 

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from averager.swarm.leader import Leader
-from tests.simulation.network import Network
+from tests.simulation.network import Network, ignore
 from tests.simulation.peer import Peer
 from tests.simulation.trainer import Habits
 from tests.simulation.world import World
@@ -49,6 +49,10 @@ class BusyPeer(Peer):
 
 class LargeWorld(World):
     peer_type, network_type = BusyPeer, QueueingNetwork
+
+    def __init__(self):
+        super().__init__()
+        self.guarantees.on_mean = ignore  # it compares every trainer with every other
 
 
 def measure(size):
