@@ -125,6 +125,8 @@ def _to_bytes(tensor: torch.Tensor) -> memoryview:
 
 def _view(data: Bytes, dtype: torch.dtype) -> torch.Tensor:
     """Nothing writes to it, but torch would warn of a read-only buffer."""
+    if isinstance(data, memoryview) and not data.readonly:
+        return torch.frombuffer(data, dtype=dtype)
     alias = (ctypes.c_char * len(data)).from_address(np.frombuffer(data, np.uint8).ctypes.data)
     alias.owner = data  # type: ignore[attr-defined]
     return torch.frombuffer(alias, dtype=dtype)
