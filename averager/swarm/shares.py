@@ -15,7 +15,7 @@ _SMALLEST_SHARE = 128 * BLOCK  # for four senders. Below this another stream cos
 _SMALLEST_FRACTION = 1 / 128  # and so it does below this
 _SMALLEST_CHUNK = 16 * BLOCK
 _CHUNK_SECONDS = 0.016  # on a link. With much less the CPU would set the pace, and that would call for less still.
-_MOST_TIMELY_CHUNKS = 48  # in a share
+_MOST_TIMELY_CHUNKS = 192  # in a vector
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
 
@@ -84,7 +84,7 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
 def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> int:
     """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
     largest = max((share.stop - share.start for share in shares), default=0)
-    count = min(max(seconds / (_CHUNK_SECONDS * max(len(shares), 1)), 2), _MOST_TIMELY_CHUNKS)
+    count = max(min(seconds / _CHUNK_SECONDS, _MOST_TIMELY_CHUNKS) / max(len(shares), 1), 2)
     timely = max(math.ceil(largest / count), _SMALLEST_CHUNK)
     wanted = min(timely, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
     return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)))
