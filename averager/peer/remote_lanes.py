@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
 import grpc
 
@@ -71,9 +70,7 @@ class RemoteLane:
         await self._send(pack(pb.Upload(), chunk))
 
     async def finish_sending(self) -> None:
-        await self._send_header()
-        with suppress(StreamClosed):
-            await self._call.finish_sending()
+        await self._send_header()  # The reducer counts chunks, so closing this half would only cost a message.
 
     async def receive(self) -> tuple[Encoded, float]:
         try:

@@ -250,7 +250,6 @@ class Member:
     def _on_plan(self, plan: pb.Plan) -> None:
         own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == self._view.me.id}
         held = self._held[plan.attempt] = _Held(plan, pb.Progress(attempt=plan.attempt), own)
-        self.changed = True
         planned = self._planned_offers(held)
         is_dialable = all(share.peer in self._view.roster for share in plan.shares)
         if len(planned) == len(own) and is_dialable and all(_fits(pending.offer, plan) for pending in planned):

@@ -53,12 +53,13 @@ class Schedule:
         self._turns = 0
 
     def next_trial(self, evidence: Evidence, *, is_news: bool) -> Trial | None:
-        """After news, one more attempt has to show what is usual now."""
+        """After news, one more attempt has to show what is usual now, unless the same links keep being spared."""
         self._streak = self._streak + 1 if evidence.spared == self._spared else 1
         self._spared = evidence.spared
         self._quiet += 1
-        if is_news:
-            self._hunches, self._doubt = _hunches(evidence), _LEAST_DOUBT
+        if is_news and not (self._spared and self._streak > _LEAST_DOUBT):
+            # Twice over, since TCP itself takes a round to find that a link has recovered.
+            self._hunches, self._doubt = 2 * _hunches(evidence), _LEAST_DOUBT
             return None
         is_settled = self._spared and not any(evidence.fractions[peer] for peer in evidence.pacing)
         if is_settled and self._quiet < _LONGEST_PAUSE:

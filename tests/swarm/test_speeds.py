@@ -95,6 +95,14 @@ def test_shares_follow_a_link_that_slows_down_and_recovers():
     assert links.shares["d"] > 0.15
 
 
+def test_a_slow_link_is_found_though_no_two_rounds_take_the_same_time():
+    links = Links(a=100, b=100, c=100, d=20)
+    for mbps in 20, 14, 20, 14, 20:
+        links.mbps["d"] = mbps
+        links.rounds(1)
+    assert links.shares.get("d", 0) < 0.05
+
+
 def test_a_fast_helper_comes_to_reduce_everything_and_gives_it_back_when_it_slows():
     links = Links(a=20, b=20, c=20, d=20, helper=1000)
     assert statistics.median(links.rounds(10)[5:]) == near(1 / 20)

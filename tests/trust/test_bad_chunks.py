@@ -64,7 +64,7 @@ def spoil_uploads(monkeypatch):
             if lane.until_damage:
                 return await send(lane, chunk)
             for data in damage(chunk):
-                await (lane._send(data) if data else lane.finish_sending())
+                await (lane._send(data) if data else lane._call.finish_sending())
             return None
 
         monkeypatch.setattr(RemoteLane, "__init__", open_counting)
