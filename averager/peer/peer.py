@@ -15,7 +15,7 @@ from averager.peer.remote_lanes import Connections
 from averager.peer.revocations import RevocationFiles
 from averager.peer.rounds import Rounds
 from averager.peer.status import StatusDesk
-from averager.peer.trainer_service import TrainerService
+from averager.peer.trainer_service import SLOWEST_REDIAL_SECONDS, TrainerService
 from averager.rpc.access import credentials_for, invite_in
 from averager.rpc.credentials import NEVER, Credentials
 from averager.rpc.dialer import Dialer
@@ -107,6 +107,8 @@ class Peer:
             self._driver.until(lambda: node.member.is_idle or node.is_stranded, LINGER_SECONDS),
             *(attachment.close(clean=clean) for attachment in own),
         )
+        if node.banishment and node.view.me.standalone:
+            await asyncio.sleep(1.5 * SLOWEST_REDIAL_SECONDS)  # a trainer may have missed why it was cut off, and ask
         await self._trainer_service.close(LINGER_SECONDS)
         await self._driver.stop()
         self._rounds.close()
