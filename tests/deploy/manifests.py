@@ -25,7 +25,7 @@ def settings(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> ServeSettings:
     for variable in CONTAINER["env"]:
         value = variable.get("value", "").replace("$(POD)", "averager-0").replace("$(NAMESPACE)", "lab")
         monkeypatch.setenv(variable["name"], value)
-    (mount,) = CONTAINER["volumeMounts"]
+    (mount,) = (mount for mount in CONTAINER["volumeMounts"] if mount["name"] == "secret")
     (tmp_path / "secret").write_text("the secret of this test\n")
     monkeypatch.setenv(
         "AVERAGER_SECRET_FILE", os.environ["AVERAGER_SECRET_FILE"].replace(mount["mountPath"], str(tmp_path))

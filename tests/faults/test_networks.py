@@ -16,7 +16,7 @@ def test_survivors_of_a_cut_finish_the_same_call_and_the_reconnected_peer_rejoin
     fleet.silence = BRIEF
     survivors = fleet.swarm(3, network(3))
     victim = survivors.pop(0 if role == "leader" else 1)
-    victim.ask(traps.arm_cut, traps.mid_upload, victim.place.host)
+    victim.ask(traps.arm_cut, traps.mid_both_ways, victim.place.host)
     victim.begin()
 
     result = average(survivors)

@@ -3,6 +3,7 @@
 Nothing else signals a victim, so its state proves that the phase was reached.
 """
 
+import asyncio
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ import time
 from averager.compression.powersgd import Factorisation
 from averager.compression.vectors import TensorVector
 from averager.exchange.reduction import Reduction
+from averager.peer.remote_lanes import RemoteLane
 from averager.swarm.effects import Send
 from averager.swarm.leader import Leader
 from averager.swarm.member import Member
@@ -39,6 +41,18 @@ def ready(strike):
 def mid_exchange(strike):
     """Chunks of its share have been summed, and nobody has them all."""
     before(Reduction, "mean", strike, when=lambda receiver, index: index == 1)
+
+
+def mid_both_ways(strike):
+    """As `mid_exchange`, and no chunk of its own has left, so not even it can come to hold the whole mean."""
+    send, struck = RemoteLane.send, asyncio.Event()
+
+    async def send_once_struck(lane, chunk):
+        await struck.wait()
+        await send(lane, chunk)
+
+    RemoteLane.send = send_once_struck
+    mid_exchange(lambda: (strike(), struck.set()))
 
 
 def staged(strike):
@@ -81,7 +95,7 @@ def in_q(strike):
 
 
 def mid_upload(strike):
-    """Only the start of its tensors has left, so nobody can hold the whole mean."""
+    """For an attached trainer: its server has only the start of its tensors."""
     before(TensorVector, "read", strike, when=lambda start, stop: start > 0)
 
 
