@@ -82,7 +82,7 @@ class Dialer:
     def _own_revocation(self, answer: Greeting) -> Trouble | None:
         own = self._credentials
         if own and own.invite and any(r.name == fold(own.invite) and own.is_genuine(r) for r in answer.revocations):
-            return Trouble(Cause.INVITE, revoked_reason(own.invite))
+            return Trouble(Cause.INVITE, revoked_reason(own.invite), tuple(answer.revocations))
         return None
 
     async def _diagnose(self, address: str) -> Trouble | None:

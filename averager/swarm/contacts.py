@@ -27,6 +27,7 @@ class Cause(enum.Enum):
 class Trouble:
     cause: Cause
     reason: str
+    revocations: tuple[pb.Revocation, ...] = ()  # that prove it
 
 
 Answer = pb.Greeting | Trouble

@@ -93,11 +93,11 @@ class Node:
 
     def on_answer(self, address: str, answer: Answer, callee: str) -> None:
         self._contacts.record(address, answer)
+        self.view.learn(answer.revocations)
         if isinstance(answer, Trouble):
             if answer.cause is Cause.INVITE:
                 self.banish(pb.FAULT_AUTH, answer.reason)
             return
-        self.view.learn(answer.revocations)
         if callee in ("", answer.peer.id):
             if leads(answer):
                 answer.leadership.leader.address = address

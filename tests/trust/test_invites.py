@@ -173,8 +173,10 @@ def test_a_trainer_on_a_revoked_volunteers_own_server_gets_it_after_that_has_gon
     server = swarm.server(secret=invite("ada"), join=owner.address)
     ada = swarm.trainer(peer=server.address, secret=invite("ada"))
     wait_until(lambda: len(owner.status()["runs"]["default"]["trainers"]) == 2)
-    revoke("ada", owner.address)
-    wait_until(lambda: "revoked" in ada.status()["troubles"][0])
+    greeting = bare_greeting()  # to the owner alone, so that the server has to find out by being turned away
+    greeting.revocations.append(Authority(SECRET).revoke("ada"))
+    on_peer_loop(Dialer(credentials_for(SECRET, "asker")).greet(owner.address, greeting, DEADLINE_SECONDS))
+    wait_until(lambda: "revoked" in "".join(ada.status()["troubles"]))
     server.close()
     with pytest.raises(AuthError, match="revoked"):
         ada.average(filled(1))
