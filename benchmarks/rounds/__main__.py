@@ -3,17 +3,19 @@
 import argparse
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
 
 from benchmarks import hosts
+from benchmarks.releases import RELEASES, ReleaseError
 from benchmarks.rounds import report
 from benchmarks.rounds.fleet import MeasurementError
-from benchmarks.rounds.measure import measure
-from benchmarks.rounds.rows import ROWS
+from benchmarks.rounds.measure import Measurement, measure, pooled
+from benchmarks.rounds.rows import ROWS, Row
 from benchmarks.rounds.studies import STUDIES
-from benchmarks.rounds.systems import OURS, SYSTEMS
+from benchmarks.rounds.systems import AVERAGERS, SYSTEMS
 
 TABLE_WIDTH = 160
 
@@ -22,21 +24,16 @@ def main() -> None:
     options = _parse_options()
     if not hosts.available():
         sys.exit(hosts.available().reason)
-    plan = [
-        (ROWS[name], system)
-        for name in options.rows
-        if name in ROWS
-        for system in (OURS, *ROWS[name].rivals)
-        if system in options.systems
-    ]
     results: report.Results = defaultdict(dict)
+    taken: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
     failed = False
-    for row, system in plan:
+    for row, system in _plan(options):
         print(f"{row.title}, {system}: ", end="", file=sys.stderr, flush=True)
         try:
-            results[row.name][system] = measure(system, row, options.rounds)
-            print(f"{results[row.name][system].median_s:.3f} s", file=sys.stderr)
-        except MeasurementError as error:
+            taken[row.name, system].append(measurement := measure(system, row, options.rounds))
+            results[row.name][system] = pooled(taken[row.name, system])
+            print(f"{measurement.median_s:.3f} s", file=sys.stderr)
+        except (MeasurementError, ReleaseError) as error:
             print(error, file=sys.stderr)
             failed = True
     if results:
@@ -48,6 +45,14 @@ def main() -> None:
     for name in STUDIES.keys() & options.rows:
         STUDIES[name]()
     sys.exit(failed)
+
+
+def _plan(options: argparse.Namespace) -> Iterator[tuple[Row, str]]:
+    """Every other repeat runs backwards, so that a machine whose speed drifts favours no system."""
+    for row in (ROWS[name] for name in options.rows if name in ROWS):
+        systems = [system for system in (*AVERAGERS, *row.rivals) if system in options.systems]
+        for repeat in range(options.repeats):
+            yield from ((row, system) for system in (reversed(systems) if repeat % 2 else systems))
 
 
 def _parse_options() -> argparse.Namespace:
@@ -67,11 +72,19 @@ def _parse_options() -> argparse.Namespace:
         help=f"default: all, and the studies {' and '.join(STUDIES)}",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the rows that have a rival")
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="default: all")
+    parser.add_argument(
+        "--systems", nargs="+", choices=[*SYSTEMS, *RELEASES], default=SYSTEMS, help="default: all but earlier releases"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default: %(default)s)")
+    parser.add_argument(
+        "--repeats",
+        type=int,
+        default=1,
+        help="measure the systems in turn this often, and pool their rounds (default: %(default)s)",
+    )
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.repeats) < 1:
+        parser.error("--rounds and --repeats must be at least 1")
     return options
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.hosts import Host, network
+from benchmarks.releases import RELEASES, ROOT, install
 from benchmarks.rounds.rows import Row
 from benchmarks.rounds.systems import PORT, Seat
 
@@ -61,17 +62,20 @@ class Fleet:
 def fleet_for(system: str, row: Row) -> Iterator[Fleet]:
     links, secret = [*row.links, *([row.helper_mbit] if row.helper_mbit else [])], secrets.token_urlsafe(32)
     with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        installed = install(system, scratch / system) if system in RELEASES else None
+        environment = _environment(installed)
         hosts = stack.enter_context(network(len(links), round_trip_ms=row.round_trip_ms))
         for host, mbit in zip(hosts, links, strict=True):
             if mbit:
                 host.shape(mbit)
         if row.helper_mbit:
-            stack.enter_context(_helper(hosts[-1], hosts[0], secret))
-        hosts, scratch = hosts[: len(row.links)], Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        fleet = Fleet(hosts, [stack.enter_context(_trainer(host, scratch)) for host in hosts])
+            stack.enter_context(_helper(hosts[-1], hosts[0], secret, environment))
+        hosts = hosts[: len(row.links)]
+        fleet = Fleet(hosts, [stack.enter_context(_trainer(host, scratch, environment)) for host in hosts])
         try:
             for index, pipe in enumerate(fleet.pipes):
-                pipe.send(Seat(system, row, index, [host.ip for host in hosts], secret, scratch))
+                pipe.send(Seat(system, row, index, [host.ip for host in hosts], secret, scratch, installed))
             fleet.answers()
             yield fleet
             fleet.ask("stop")
@@ -81,11 +85,11 @@ def fleet_for(system: str, row: Row) -> Iterator[Fleet]:
 
 
 @contextlib.contextmanager
-def _helper(host: Host, first: Host, secret: str) -> Iterator[None]:
+def _helper(host: Host, first: Host, secret: str, environment: dict[str, str]) -> Iterator[None]:
     options = ["--listen", f"{host.ip}:{PORT}", "--join", f"{first.ip}:{PORT}"]
     with subprocess.Popen(
         [*host.prefix, sys.executable, "-m", "averager", "serve", *options],
-        env=_environment() | {"AVERAGER_SECRET": secret},
+        env=environment | {"AVERAGER_SECRET": secret},
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     ) as server:
@@ -98,14 +102,14 @@ def _helper(host: Host, first: Host, secret: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _trainer(host: Host, scratch: Path) -> Iterator[Connection]:
+def _trainer(host: Host, scratch: Path, environment: dict[str, str]) -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
     command = [sys.executable, "-m", "benchmarks.rounds.trainer", str(theirs.fileno())]
     with theirs, (scratch / "log").open("a") as log:
         process = subprocess.Popen(
             [*host.prefix, *PRIVATE_SHM, *command],
-            cwd=Path(__file__).parents[2],
-            env=_environment() | {"TMPDIR": str(scratch)},
+            cwd=ROOT,
+            env=environment | {"TMPDIR": str(scratch)},
             pass_fds=[theirs.fileno()],
             stdout=log,
             stderr=log,
@@ -119,7 +123,10 @@ def _trainer(host: Host, scratch: Path) -> Iterator[Connection]:
             process.kill()
 
 
-def _environment() -> dict[str, str]:
+def _environment(installed: Path | None) -> dict[str, str]:
     """One torch thread, in servers and helper processes too, and none of the user's own Averager settings."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AVERAGER_")}
+    if installed:  # Without a safe path, `python -m` would put today's code in the working directory first.
+        path = [str(installed), str(ROOT), *filter(None, [inherited.get("PYTHONPATH")])]
+        inherited |= {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
     return inherited | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

@@ -13,7 +13,7 @@ BAR = 0.26
 
 
 def plot(results: Results, path: Path) -> None:
-    rows = {name: found for name, found in results.items() if OURS in found and len(found) > 1}
+    rows = {name: found for name, found in results.items() if OURS in found and len(found.keys() & SYSTEMS) > 1}
     figure = Figure(figsize=(9, 0.8 + 0.62 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, system in enumerate(SYSTEMS):

@@ -3,6 +3,7 @@
 from rich import box
 from rich.table import Column, Table
 
+from benchmarks.releases import RELEASES
 from benchmarks.rounds.measure import Measurement
 from benchmarks.rounds.rows import ROWS, Row
 from benchmarks.rounds.systems import OURS
@@ -32,7 +33,10 @@ def _lines(row: Row, results: Results) -> list[list[str]]:
     ours = measurements.pop(OURS, None)
     if ours and row.baseline and (baseline := results.get(row.baseline, {}).get(OURS)):
         measurements[f"{OURS}, {ROWS[row.baseline].title}"] = baseline
-    lines = [_cells(label, measurement, ours) for label, measurement in measurements.items()]
+    lines = [
+        [*_cells(label, measurement, ours), _memory(measurement, row) if label in RELEASES else ""]
+        for label, measurement in measurements.items()
+    ]
     return [[*_cells(OURS, ours, None), _memory(ours, row)], *lines] if ours else lines
 
 

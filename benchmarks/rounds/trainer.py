@@ -6,10 +6,11 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+from benchmarks.releases import require_imported_from
 from benchmarks.rounds.gradients import Gradients, transformer_shapes
 from benchmarks.rounds.memory import PeakMemory
 from benchmarks.rounds.overlap import Overlap, measure_overlap
-from benchmarks.rounds.systems import Average, Seat
+from benchmarks.rounds.systems import OURS, Average, Seat
 
 
 class Trainer:
@@ -48,7 +49,9 @@ class Trainer:
 
 def main(pipe: Connection) -> None:
     seat: Seat = pipe.recv()
-    system = importlib.import_module(f"benchmarks.rounds.systems.{seat.system}")
+    if seat.installed:
+        require_imported_from(seat.installed)
+    system = importlib.import_module(f"benchmarks.rounds.systems.{OURS if seat.installed else seat.system}")
     gradients = Gradients(
         transformer_shapes(seat.row.values, seat.row.layers),
         seat.index,

@@ -1,7 +1,7 @@
 """The systems under test, a module each.
 
 A module has one context manager, `connect(seat, tensors)`. It joins the other peers and yields a
-function that replaces the tensors with their mean over all peers.
+function that replaces the tensors with their mean over all peers. Earlier releases of Averager share its module.
 """
 
 import time
@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.releases import RELEASES
 from benchmarks.rounds.rows import Row
 
 PORT = 7700
 OURS = "averager"
-SYSTEMS = (OURS, "gloo", "hivemind")
+SYSTEMS = (OURS, "gloo", "hivemind")  # Those of the published table and plot.
+AVERAGERS = (OURS, *RELEASES)
 
 Average = Callable[[], None]
 
@@ -28,6 +30,7 @@ class Seat:
     ips: list[str]
     secret: str
     scratch: Path  # A directory that all peers see, for systems that must swap addresses.
+    installed: Path | None = None  # Where the system is, if it is an earlier release.
 
     @property
     def ip(self) -> str:

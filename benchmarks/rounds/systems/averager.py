@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -49,7 +48,7 @@ def connect(seat: Seat, tensors: list[torch.Tensor]) -> Iterator[Average]:
 
 @contextlib.contextmanager
 def _server(seat: Seat, listen: str, join: str) -> Iterator[None]:
-    command = [str(Path(sys.executable).with_name("averager")), "serve", "--listen", listen, "--join", join]
+    command = [sys.executable, "-m", "averager", "serve", "--listen", listen, "--join", join]
     with subprocess.Popen(command if seat.row.tls else [*command, "--insecure"]) as server:
         try:
             wait_until(lambda: server.poll() is not None or _listening(seat.ip))
