@@ -1,0 +1,1 @@
+"""Today's code against each earlier release, through nothing but what is public."""
