@@ -98,10 +98,5 @@ def _peer(identity, status):
     return next(peer for peer in status["peers"] if peer["id"] == identity)
 
 
-def wait_until_dialled(trainer):
-    """A peer gets no share, and no place in the line of succession, until the leader has dialled it back."""
-    wait_until(lambda: not any(peer["outbound_only"] for peer in trainer.status()["peers"]), "all can be dialled")
-
-
 def assert_identical(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0)

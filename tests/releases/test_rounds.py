@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.releases.processes import raises_in_worker
-from tests.releases.sides import assert_identical, leader_of, lines_of, peer_of, wait_until_dialled
+from tests.releases.sides import assert_identical, leader_of, lines_of, peer_of
 from tests.support import start, together, wait_until
 
 # Relative to the largest value.
@@ -49,30 +49,35 @@ def check_round(trainers, tolerance=TOLERANCES["fp32"]):
 def embedded(sides, **options):
     """A trainer of each of the sides. The first one's peer leads."""
     first = sides[0].trainer(min_trainers=len(sides), **options)
-    trainers = [first, *(side.trainer(join=first.address(), **options) for side in sides[1:])]
-    wait_until_dialled(first)
-    return trainers
+    return [first, *(side.trainer(join=first.address(), **options) for side in sides[1:])]
 
 
-def assert_first_led_and_all_reduced(trainers):
-    for trainer in trainers:
-        status = trainer.status()
-        assert leader_of(status) == peer_of(trainers[0], status)
-        assert peer_of(trainer, status)["share"] > 0
+def check_until_all_have_reduced(trainers, check):
+    """A peer gets no share until the leader has dialled it back, which the status does not show."""
+    reducers = set()
+
+    def all_have_reduced():
+        check()
+        for trainer in trainers:
+            status = trainer.status()
+            assert leader_of(status) == peer_of(trainers[0], status)
+            if peer_of(trainer, status)["share"] > 0:
+                reducers.add(trainer)
+        return len(reducers) == len(trainers)
+
+    wait_until(all_have_reduced, "each peer has had a share")
 
 
 @pytest.mark.parametrize("compression", ["fp32", "fp16", "bf16", "int8"])
 def test_embedded_peers_lead_and_reduce_for_each_other(pair, compression):
     one, other = pair
     trainers = embedded([one, other, one], compression=compression)
-    check_round(trainers, TOLERANCES[compression])
-    assert_first_led_and_all_reduced(trainers)
+    check_until_all_have_reduced(trainers, lambda: check_round(trainers, TOLERANCES[compression]))
 
 
 def test_they_do_so_without_a_secret(pair):
     trainers = embedded(pair, secret=None)
-    check_round(trainers)
-    assert_first_led_and_all_reduced(trainers)
+    check_until_all_have_reduced(trainers, lambda: check_round(trainers))
 
 
 def test_powersgd_finds_the_mean(pair):
@@ -86,17 +91,15 @@ def test_the_median_is_taken_by_reducers_of_both(pair):
     one, other = pair
     trainers, inputs = embedded([one, other, one], reduction="median"), [tensors_of(place) for place in range(3)]
     median = {name: torch.stack([own[name] for own in inputs]).median(dim=0).values for name in inputs[0]}
-    assert_near(average(trainers, inputs, [1, 1, 1]), median)
-    assert_first_led_and_all_reduced(trainers)
+    check_until_all_have_reduced(trainers, lambda: assert_near(average(trainers, inputs, [1, 1, 1]), median))
 
 
 def test_a_huge_contribution_is_clipped_by_reducers_of_both(pair):
     one, other = pair
     trainers, usual = embedded([one, other, one], reduction="clipped"), tensors_of(0)
     inputs = [{name: factor * tensor for name, tensor in usual.items()} for factor in (1, 1000, 1)]
-    # It is capped at twice the median norm.
-    assert_near(average(trainers, inputs, [1, 1, 1]), {name: 4 / 3 * tensor for name, tensor in usual.items()}, 1e-4)
-    assert_first_led_and_all_reduced(trainers)
+    expected = {name: 4 / 3 * tensor for name, tensor in usual.items()}  # it is capped at twice the median norm
+    check_until_all_have_reduced(trainers, lambda: assert_near(average(trainers, inputs, [1, 1, 1]), expected, 1e-4))
 
 
 def test_a_server_hosts_and_leads_trainers_of_the_other_release(pair):
@@ -132,9 +135,8 @@ def test_servers_of_both_releases_form_one_swarm(pair):
 def test_the_other_release_takes_over_from_a_dead_leader_and_finishes_the_call(pair):
     dying, heir = pair
     victim = dying.trainer(worker=(doomed := dying.own_worker()))
-    survivors = [heir.trainer(join=victim.address())]
-    wait_until_dialled(victim)
-    survivors.append(dying.trainer(join=victim.address(), outbound_only=True))  # so that it cannot be the heir
+    # The last is outbound-only, so that it cannot be the heir.
+    survivors = [heir.trainer(join=victim.address()), dying.trainer(join=victim.address(), outbound_only=True)]
     check_round([victim, *survivors])
     before = survivors[0].status()
     assert leader_of(before) == peer_of(victim, before)
@@ -154,9 +156,7 @@ def test_a_volunteer_of_the_other_release_joins_by_invite_until_it_is_revoked(pa
     host, guest = pair
     holder = host.trainer()
     volunteer = guest.trainer(join=holder.address(), secret=host.invite("ada"))
-    wait_until_dialled(holder)
-    check_round([holder, volunteer])
-    assert_first_led_and_all_reduced([holder, volunteer])
+    check_until_all_have_reduced([holder, volunteer], lambda: check_round([holder, volunteer]))
     assert peer_of(volunteer, guest.status(holder.address()))["invite"] == "ada"
 
     guest.command("revoke", "ada", holder.address()).output()
