@@ -1,8 +1,5 @@
 """Every error that a caller can get, split by whose fault it is."""
 
-import difflib
-from collections.abc import Iterable
-
 
 class AveragerError(Exception):
     """Base of all errors. A call that raises one has not changed the caller's tensors."""
@@ -69,13 +66,3 @@ class Behind(AveragerError):
 
 class NoWeight(ConfigError):
     """Every trainer gave weight 0."""
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the valid choice nearest to a mistyped word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
-
-
-def sentence(clause: str) -> str:
-    return f"{clause[:1].upper()}{clause[1:]}."

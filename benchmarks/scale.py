@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from averager.peer.driver import _Outbox
-from averager.rpc.gate import Gate
+from averager.security.gate import Gate
 from averager.v1 import swarm_pb2 as pb
 from averager_client import Averager
 

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 import averager_client
-from averager.loop import new_event_loop
+from averager.tasks import new_event_loop
 
 
 def average(value: float, weight: float, **settings: str) -> None:

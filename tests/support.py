@@ -9,9 +9,10 @@ import time
 import pytest
 import torch
 
+from averager.config.settings import PeerSettings
 from averager.peer.peer import Peer
-from averager.settings import peer_settings
-from averager_client import Averager, PeerError, RoundTimeout, _background
+from averager_client import Averager, PeerError, RoundTimeout
+from averager_client._link import background
 
 # Only a test that is about to fail waits this long, so it can be generous to a busy machine.
 DEADLINE_SECONDS = 60.0
@@ -66,7 +67,7 @@ class Swarm:
 
 class Server:
     def __init__(self, **settings):
-        self._peer = on_peer_loop(Peer.start(peer_settings(**{"name": "server", "standalone": True, **settings})))
+        self._peer = on_peer_loop(Peer.start(PeerSettings.of(**{"name": "server", "standalone": True, **settings})))
         self.address = self._peer.address
 
     def close(self):
@@ -85,7 +86,7 @@ def _is_open(averager):
 
 def on_peer_loop(coroutine):
     """Runs a coroutine on the loop that all of this process's peers share."""
-    return _background.run(coroutine)
+    return background.run(coroutine)
 
 
 def start(call, *args, **kwargs):

@@ -1,26 +1,29 @@
-"""The `averager` command. Each subcommand imports what it needs, so that `--help` does not wait for torch."""
+"""The `averager` command. Each subcommand imports what it needs, so that `--help` waits for no gRPC or torch."""
 
+import inspect
 import io
 import secrets
 import sys
-from typing import Annotated, Any
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Annotated
 
 import typer
 
 from averager import __version__
+from averager.config.address import parse_destination
+from averager.config.secret import secret_from
+from averager.config.settings import OPTIONS
+from averager.config.sources import flag_of, serve_settings, variable_warnings
 from averager.errors import AveragerError, ConfigError
-from averager.monitor.text import printable
+from averager.text import printable
 
 # Typer's own tracebacks would print local variables, the secret among them.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
-
-
-AnyPeer = Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.", show_default=False)]
-SecretFile = Annotated[str | None, _option("FILE", "Read the secret from here, in place of AVERAGER_SECRET.")]
+AnyPeer = Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.")]
+SecretFile = Annotated[str | None, typer.Option(metavar="FILE", help=OPTIONS["secret_file"].description)]
 
 
 def main() -> None:
@@ -54,73 +57,56 @@ def secret() -> None:
 
 @app.command()
 def invite(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The volunteer's, for all to see.", show_default=False)],
-    expires: Annotated[str | None, _option("TIME", "Such as 12h, 7d or 4w. By default never.")] = None,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The volunteer's, for all to see.")],
+    expires: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 12h, 7d or 4w. By default never.")
+    ] = None,
     secret_file: SecretFile = None,
 ) -> None:
     """Print an invite, which a volunteer uses in place of the secret. Unlike the secret, it can be revoked."""
-    from averager.cli.config import secret_from
-    from averager.cli.inviting import print_invite
+    from averager.cli.invite_commands import print_invite
 
     print_invite(name, expires, secret_from(secret_file))
 
 
 @app.command()
 def revoke(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="As given to `invite`.", show_default=False)],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As given to `invite`.")],
     address: AnyPeer,
     secret_file: SecretFile = None,
 ) -> None:
     """Remove a volunteer from the whole swarm. Every invite with that name ends, for good."""
-    from averager.address import parse_destination
-    from averager.cli.config import secret_from
-    from averager.cli.inviting import revoke_invite
+    from averager.cli.invite_commands import revoke_invite
 
     revoke_invite(name, parse_destination(address, "ADDR"), secret_from(secret_file))
 
 
+def _with_a_flag_for_each_option(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a command's flags from its signature, so this puts the settings' options in place of `**flags`."""
+    flags = []
+    for name, field in OPTIONS.items():
+        is_switch, is_repeated = field.default is False, field.default == ()
+        kind = bool if is_switch else list[str] if is_repeated else str
+        flag = typer.Option(flag_of(name), metavar=field.title or None, help=field.description)
+        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]))
+    *own, _ = inspect.signature(command).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    return command
+
+
 @app.command()
+@_with_a_flag_for_each_option
 def serve(
-    listen: Annotated[str | None, _option("HOST:PORT", "Where to serve. By default 127.0.0.1:7700.")] = None,
-    join: Annotated[list[str] | None, _option("ADDR", "A peer of the swarm to join. May be repeated.")] = None,
-    advertise: Annotated[str | None, _option("ADDR", "The address that others dial, if not --listen.")] = None,
-    http: Annotated[str | None, _option("HOST:PORT", "Serve the dashboard, /metrics and /healthz here.")] = None,
-    name: Annotated[str | None, _option("TEXT", "Shown to others. By default the host's name.")] = None,
-    bandwidth: Annotated[str | None, _option("MBIT/S", "A hint of this machine's link speed.")] = None,
-    silence: Annotated[str | None, _option("SECONDS", "A peer this long silent is dead. By default 5.")] = None,
-    memory: Annotated[str | None, _option("SIZE", "For tensors, such as 8GB. By default half the machine's.")] = None,
-    state_dir: Annotated[str | None, _option("DIR", "Where revocations are kept across restarts.")] = None,
-    secret_file: SecretFile = None,
-    insecure: Annotated[bool, typer.Option("--insecure", help="Go beyond loopback without a secret.")] = False,
-    log_format: Annotated[str | None, _option("text|json", "The format of the log. By default text.")] = None,
-    config: Annotated[str | None, _option("FILE", "A TOML file of settings.")] = None,
+    config: Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of settings.")] = None, **flags: object
 ) -> None:
     """Run a standalone peer until SIGTERM or Ctrl-C.
 
     Each option is also a variable (AVERAGER_NAME) and a config key (name).
     Flags win over variables, and variables over the config file.
     """
-    from averager.cli.config import serve_settings
+    from averager.cli.serve_command import run_peer
 
-    settings = serve_settings(
-        config,
-        listen=listen,
-        join=join or None,
-        advertise=advertise,
-        http=http,
-        name=name,
-        bandwidth=bandwidth,
-        silence=silence,
-        memory=memory,
-        state_dir=state_dir,
-        secret_file=secret_file,
-        insecure=insecure or None,
-        log_format=log_format,
-    )
-
-    from averager.cli.serving import run_peer
-
-    run_peer(settings)
+    run_peer(serve_settings(config, **flags))
 
 
 @app.command()
@@ -131,9 +117,7 @@ def status(
     secret_file: SecretFile = None,
 ) -> None:
     """Show who is in a swarm, who is slow, and what its rounds wait for."""
-    from averager.address import parse_destination
-    from averager.cli.asking import show_status
-    from averager.cli.config import secret_from, variable_warnings
+    from averager.cli.status_command import show_status
 
     for warning in variable_warnings():
         typer.echo(printable(warning), err=True)

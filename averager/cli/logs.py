@@ -4,7 +4,7 @@ import datetime
 import json
 import logging
 
-from averager.monitor.text import printable
+from averager.text import printable
 
 
 class TextFormatter(logging.Formatter):

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from averager.errors import ConfigError, suggest
-from averager.v1 import swarm_pb2
-from averager.v1 import tensor_pb2 as pb
+from averager.errors import ConfigError
+from averager.text import suggest
+from averager.wire import pb
 
 _CODECS = {
     "fp32": pb.DTYPE_FLOAT32,
@@ -14,9 +14,9 @@ _CODECS = {
     "int8": pb.DTYPE_INT8,
 }
 _REDUCTIONS = {
-    "mean": swarm_pb2.REDUCTION_MEAN,
-    "clipped": swarm_pb2.REDUCTION_CLIPPED,
-    "median": swarm_pb2.REDUCTION_MEDIAN,
+    "mean": pb.REDUCTION_MEAN,
+    "clipped": pb.REDUCTION_CLIPPED,
+    "median": pb.REDUCTION_MEDIAN,
 }
 _FACTOR_CODECS = ("fp32", "fp16", "bf16")
 _ALIASES = {"none": "fp32", "float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -26,7 +26,7 @@ _EXPECTED = "Expected fp32, fp16, bf16, int8, powersgd:RANK, or powersgd:RANK+fp
 
 @dataclass(frozen=True)
 class Compression:
-    wire_dtype: pb.Dtype.ValueType
+    wire_dtype: pb.WireDtype
     rank: int = 0  # PowerSGD's; 0 sends every value
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ def parse_compression(setting: object) -> Compression:
     return Compression(_CODECS[factors], rank)
 
 
-def parse_reduction(setting: object, compression: Compression) -> swarm_pb2.Reduction.ValueType:
+def parse_reduction(setting: object, compression: Compression) -> pb.Reduction.ValueType:
     if (word := str(setting).strip().lower()) not in _REDUCTIONS:
         raise ConfigError(
             f"Unknown reduction {setting!r}.{suggest(word, _REDUCTIONS)} Expected mean, clipped or median."

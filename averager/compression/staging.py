@@ -9,10 +9,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from averager.compression.codecs import Encoded, decode, encode
+from averager.compression.chunks import Encoded, decode, encode
 from averager.errors import OverLimit, ProtocolError
-from averager.v1.tensor_pb2 import DTYPE_FLOAT32, Dtype
-from averager.vector import LARGEST_CHUNK, VALUE_BYTES, chunk_ranges, encoded_size, scales_size
+from averager.wire import pb
+from averager.wire.vector import LARGEST_CHUNK, VALUE_BYTES, chunk_ranges, encoded_size, scales_size
 
 
 class Budget:
@@ -41,12 +41,12 @@ class Budget:
 class EncodedVector:
     """A range of a round's vector in one buffer. Chunks that were kept as they came would fragment the heap."""
 
-    def __init__(self, start: int, stop: int, dtype: Dtype.ValueType, exact_from: int, budget: Budget) -> None:
+    def __init__(self, start: int, stop: int, dtype: pb.WireDtype, exact_from: int, budget: Budget) -> None:
         """The values from `exact_from` on are float32."""
         self._start, self._stop, self._dtype = start, stop, dtype
         self._exact_from = min(max(exact_from, start), stop)
         coded, exact = self._exact_from - start, stop - self._exact_from
-        buffer = budget.allocate(encoded_size(coded, dtype) + encoded_size(exact, DTYPE_FLOAT32))
+        buffer = budget.allocate(encoded_size(coded, dtype) + encoded_size(exact, pb.DTYPE_FLOAT32))
         scales_at, exact_at = coded * VALUE_BYTES[dtype], encoded_size(coded, dtype)
         self._coded, self._scales, self._exact = buffer[:scales_at], buffer[scales_at:exact_at], buffer[exact_at:]
 
@@ -55,7 +55,7 @@ class EncodedVector:
         values, scales, dtype = self._place(chunk.offset, chunk.stop)
         if (dtype, len(values)) != (chunk.dtype, len(chunk.values)):
             raise ProtocolError(
-                f"values {chunk.offset} to {chunk.stop} came as {Dtype.Name(chunk.dtype)}, which does not fit there"
+                f"values {chunk.offset} to {chunk.stop} came as {pb.Dtype.Name(chunk.dtype)}, which does not fit there"
             )
         values[:], scales[:] = chunk.values, chunk.scales
         return Encoded(chunk.offset, dtype, values, scales)
@@ -66,7 +66,7 @@ class EncodedVector:
     def read(self, start: int, stop: int) -> torch.Tensor:
         return decode(self._cut(start, stop))
 
-    def encode(self, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
+    def encode(self, start: int, stop: int, dtype: pb.WireDtype) -> Encoded:
         chunk = self._cut(start, stop)
         return chunk if chunk.dtype == dtype else encode(decode(chunk), dtype, start)
 
@@ -74,9 +74,9 @@ class EncodedVector:
         values, scales, dtype = self._place(start, stop)
         return Encoded(start, dtype, values, scales)
 
-    def _place(self, start: int, stop: int) -> tuple[memoryview, memoryview, Dtype.ValueType]:
+    def _place(self, start: int, stop: int) -> tuple[memoryview, memoryview, pb.WireDtype]:
         is_exact = start >= self._exact_from
-        dtype, origin = (DTYPE_FLOAT32, self._exact_from) if is_exact else (self._dtype, self._start)
+        dtype, origin = (pb.DTYPE_FLOAT32, self._exact_from) if is_exact else (self._dtype, self._start)
         first, last, size = start - origin, stop - origin, VALUE_BYTES[dtype]
         values = (self._exact if is_exact else self._coded)[first * size : last * size]
         return values, self._scales[scales_size(first, dtype) : scales_size(last, dtype)], dtype

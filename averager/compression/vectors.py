@@ -8,10 +8,10 @@ from typing import Protocol
 
 import torch
 
-from averager.compression.codecs import Encoded, decode, encode, norm_of
+from averager.compression.chunks import Encoded, decode, encode, norm_of
 from averager.compression.devices import Fence
-from averager.v1.tensor_pb2 import Dtype
-from averager.vector import BLOCK, LARGEST_CHUNK, chunk_ranges, padded
+from averager.wire import pb
+from averager.wire.vector import BLOCK, LARGEST_CHUNK, chunk_ranges, padded
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
@@ -22,7 +22,7 @@ class Source(Protocol):
     def read(self, start: int, stop: int) -> torch.Tensor:
         """As contiguous float32, on any device. It may be a view: do not write."""
 
-    def encode(self, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
+    def encode(self, start: int, stop: int, dtype: pb.WireDtype) -> Encoded:
         """Unlike `read`, this is safe on any thread."""
 
 
@@ -50,7 +50,7 @@ class TensorVector:
         _copy_all(_slots(values, pieces, lengths), pieces)
         return values
 
-    def encode(self, start: int, stop: int, dtype: Dtype.ValueType) -> Encoded:
+    def encode(self, start: int, stop: int, dtype: pb.WireDtype) -> Encoded:
         with self._fence.passed():
             return encode(self.read(start, stop), dtype, start)
 

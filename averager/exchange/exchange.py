@@ -6,19 +6,18 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from averager.compression.codecs import Encoded, encode
+from averager.compression.chunks import Encoded, encode
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source
 from averager.errors import ProtocolError
 from averager.exchange.lanes import Lane, LaneBroken, OwnLane, SendingStopped, UploadRefused
 from averager.exchange.meter import FlowMeter
 from averager.exchange.parts import Part, exact_from, parts_of, share_ranges, weighted_sum
-from averager.exchange.reduction import AttemptOver, Reduction, require_range
-from averager.swarm.shares import length_of
+from averager.exchange.reducer import AttemptOver, Reduction, require_range
+from averager.swarm.links.shares import length_of
 from averager.tasks import Signal, Tasks, wait_briefly
-from averager.v1 import swarm_pb2 as pb
-from averager.v1.tensor_pb2 import DTYPE_FLOAT32
-from averager.vector import encoded_size
+from averager.wire import pb
+from averager.wire.vector import encoded_size
 
 logger = logging.getLogger(__name__)
 
@@ -136,12 +135,12 @@ class Exchange:
     def _encode(self, part: Part, start: int, stop: int) -> Encoded:
         first, *rest = own = part.contributions
         is_exact = start >= self._exact_from
-        dtype = DTYPE_FLOAT32 if is_exact else part.dtype
+        dtype = pb.DTYPE_FLOAT32 if is_exact else part.dtype
         if not rest:
             return self._sources[first.trainer].encode(start, stop, dtype)
         weight = sum(contribution.weight for contribution in own)
         chunks = (
-            self._sources[c.trainer].encode(start, stop, DTYPE_FLOAT32 if is_exact else c.wire_dtype) for c in own
+            self._sources[c.trainer].encode(start, stop, pb.DTYPE_FLOAT32 if is_exact else c.wire_dtype) for c in own
         )
         return encode(weighted_sum([c.weight / weight for c in own], chunks), dtype, start)
 

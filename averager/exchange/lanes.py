@@ -3,9 +3,9 @@
 import asyncio
 from typing import Protocol
 
-from averager.compression.codecs import Encoded
+from averager.compression.chunks import Encoded
 from averager.errors import ProtocolError
-from averager.exchange.reduction import Reduction
+from averager.exchange.reducer import Reduction
 
 
 class LaneBroken(Exception):

@@ -2,7 +2,7 @@
 
 import time
 
-from averager.v1 import swarm_pb2 as pb
+from averager.wire import pb
 
 
 class FlowMeter:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from averager.compression.codecs import Encoded, decode, norm_of
-from averager.swarm.shares import length_of
-from averager.v1 import swarm_pb2 as pb
-from averager.v1.tensor_pb2 import Dtype
-from averager.vector import chunk_ranges, most_precise
+from averager.compression.chunks import Encoded, decode, norm_of
+from averager.swarm.links.shares import length_of
+from averager.wire import pb
+from averager.wire.vector import chunk_ranges, most_precise
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +21,7 @@ class Part:
     factor: float  # in the sum
 
     @property
-    def dtype(self) -> Dtype.ValueType:
+    def dtype(self) -> pb.WireDtype:
         return most_precise(contribution.wire_dtype for contribution in self.contributions)
 
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 
 from averager import __version__
 from averager.monitor.report import PeerReport, Report, RunReport, TrainerReport
-from averager.monitor.text import printable
+from averager.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

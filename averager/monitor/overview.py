@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from averager.monitor.report import PeerReport, Report, RunReport, TrainerReport
-from averager.monitor.text import counted, duration, number, percent, printable, size
-from averager.swarm.view import list_names
+from averager.text import counted, duration, list_names, number, percent, printable, size
 
 _UNKNOWN = "-"
 _NOTABLE_WAIT_SECONDS = 1.0

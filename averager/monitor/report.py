@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from averager.identity import invite_of
-from averager.swarm.view import is_dialable
-from averager.v1 import peer_pb2 as pb
-from averager.v1 import swarm_pb2, tensor_pb2
+from averager.swarm.state.peers import is_dialable
+from averager.wire import pb
 
 VERSION = 1
 _LARGEST_AMOUNT = 1e30  # so that sums stay finite too
-_DTYPE_NAMES = {number: name.removeprefix("DTYPE_").lower() for name, number in tensor_pb2.Dtype.items()}
+_DTYPE_NAMES = {number: name.removeprefix("DTYPE_").lower() for name, number in pb.Dtype.items()}
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def read_status(status: pb.Status) -> Report:
     )
 
 
-def _peer(info: swarm_pb2.PeerInfo, link: pb.PeerStatus) -> PeerReport:
+def _peer(info: pb.PeerInfo, link: pb.PeerStatus) -> PeerReport:
     return PeerReport(
         id=info.id,
         name=info.name,

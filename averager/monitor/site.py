@@ -14,12 +14,12 @@ from contextlib import asynccontextmanager
 from importlib import resources
 
 from averager.monitor import metrics, web
-from averager.monitor.history import History
 from averager.monitor.overview import overview_of
 from averager.monitor.report import Report, read_status
+from averager.monitor.trends import Trends
 from averager.monitor.web import Page
 from averager.tasks import Tasks
-from averager.v1 import peer_pb2 as pb
+from averager.wire import pb
 
 SAMPLE_SECONDS = 2.0
 _FILES = {
@@ -35,18 +35,18 @@ Ask = Callable[[], Awaitable[pb.Status]]
 
 class Site:
     def __init__(self) -> None:
-        self._history = History()
+        self._trends = Trends()
         self.routes: dict[str, Callable[[], Page]] = {"/healthz": lambda: Page(b"ok\n")}
         for path, (name, content_type) in _FILES.items():
             body = (resources.files("averager.monitor") / "static" / name).read_bytes()
             self.routes[path] = functools.partial(Page, body, f"{content_type}; charset=utf-8")
 
     def show(self, report: Report, now: float) -> None:
-        self._history.record(report, now)
+        self._trends.record(report, now)
         pages: dict[str, Callable[[], Page]] = {
             "/metrics": lambda: Page(metrics.exposition(report), metrics.CONTENT_TYPE),
             "/status.json": lambda: _json(report.as_dict()),
-            "/dashboard.json": lambda: _json({"overview": overview_of(report), "plots": self._history.plots()}),
+            "/dashboard.json": lambda: _json({"overview": overview_of(report), "plots": self._trends.plots()}),
         }
         self.routes.update({path: functools.cache(make) for path, make in pages.items()})
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import h11
 
-from averager.address import Address
+from averager.config.address import Address
 from averager.errors import ConfigError
-from averager.rpc.interfaces import check_port
+from averager.transport.interfaces import check_port
 
 MOST_CONNECTIONS = 64
 DEADLINE_SECONDS = 10.0

@@ -6,15 +6,12 @@ from typing import Protocol
 from averager import errors, limits
 from averager.compression.vectors import Source
 from averager.peer.driver import Driver
-from averager.peer.pipes import Pipe
-from averager.peer.relay import Relay
 from averager.peer.rounds import Mean, Rounds
 from averager.peer.status import StatusDesk
-from averager.swarm.view import is_dialable
-from averager.v1 import peer_pb2, trainer_pb2
-from averager.v1 import swarm_pb2 as pb
-from averager.v1.tensor_pb2 import TensorSpec
-from averager.v1.training_pb2 import Tally, Training, Wish
+from averager.peer.transfer.pipes import Pipe
+from averager.peer.transfer.router import Relay
+from averager.swarm.state.peers import is_dialable
+from averager.wire import pb
 
 LINGER_SECONDS = 5.0
 
@@ -45,11 +42,11 @@ class Attachment(Protocol):
         """Where others can join. Empty when the peer is outbound-only."""
 
     async def contribute(
-        self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
+        self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec], source: Source
     ) -> Mean | pb.Refusal | None:
         """Takes part in one phase of a round. Returns None once the offer is withdrawn."""
 
-    async def withdraw(self, key: str, serial: int) -> trainer_pb2.Withdrawal:
+    async def withdraw(self, key: str, serial: int) -> pb.Withdrawal:
         """Ends `contribute` promptly. It is also due when a trainer gives up between two phases."""
 
     async def settle(self, key: str, serial: int) -> bool:
@@ -63,15 +60,15 @@ class Attachment(Protocol):
     async def reason(self, key: str) -> str:
         """What the offer on a key waits for."""
 
-    async def status(self) -> peer_pb2.Status: ...
+    async def status(self) -> pb.Status: ...
 
-    async def publish(self, training: Training, *, confirm: bool) -> Tally:
+    async def publish(self, training: pb.Training, *, confirm: bool) -> pb.HeadStatus:
         """Returns the leader's tally: of this very advertisement with `confirm`, else the last, or an empty one."""
 
-    async def take(self, wish: Wish) -> Pipe:
+    async def take(self, wish: pb.StateRequest) -> Pipe:
         """A donor's answer."""
 
-    async def next_wish(self) -> tuple[Wish, Pipe]:
+    async def next_wish(self) -> tuple[pb.StateRequest, Pipe]:
         """Another trainer's wish, and where the answer goes."""
 
     async def close(self, *, clean: bool = True) -> None:
@@ -100,7 +97,7 @@ class LocalAttachment:
         return self._member.trainers.get(self.trainer.id) is self.trainer and not self.trainer.leaving
 
     async def contribute(
-        self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
+        self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec], source: Source
     ) -> Mean | pb.Refusal | None:
         # A remote trainer's withdrawal can overtake its upload, and has then been told that nothing will count.
         if not self.is_attached or offer.serial <= self._withdrawn.get(offer.key, -1):
@@ -108,12 +105,12 @@ class LocalAttachment:
         offer.trainer = self.trainer.id
         return await self._rounds.contribute(offer, manifest, source)
 
-    async def withdraw(self, key: str, serial: int) -> trainer_pb2.Withdrawal:
+    async def withdraw(self, key: str, serial: int) -> pb.Withdrawal:
         self._withdrawn.pop(key, None)
         self._withdrawn[key] = serial
         if len(self._withdrawn) > limits.OFFERS_A_PEER:
             del self._withdrawn[next(iter(self._withdrawn))]
-        withdrawal = trainer_pb2.Withdrawal(
+        withdrawal = pb.Withdrawal(
             reason=await self.reason(key),
             maybe_counted=self._member.maybe_counted(self.trainer.id, key, serial),
         )
@@ -143,12 +140,12 @@ class LocalAttachment:
     def reasons(self) -> dict[str, str]:
         return self._driver.node.reasons(self.trainer.id)
 
-    async def status(self) -> peer_pb2.Status:
+    async def status(self) -> pb.Status:
         return await self._desk.status()
 
-    async def publish(self, training: Training, *, confirm: bool) -> Tally:
-        def tally() -> Tally:
-            return (self.is_attached and self._member.tally(self.trainer.id)) or Tally()
+    async def publish(self, training: pb.Training, *, confirm: bool) -> pb.HeadStatus:
+        def tally() -> pb.HeadStatus:
+            return (self.is_attached and self._member.tally(self.trainer.id)) or pb.HeadStatus()
 
         if self.is_attached:
             with self._driver.acting():
@@ -157,10 +154,10 @@ class LocalAttachment:
             await self._until(lambda: tally().serial >= training.serial)
         return tally()
 
-    async def take(self, wish: Wish) -> Pipe:
+    async def take(self, wish: pb.StateRequest) -> Pipe:
         return self._relay.take(wish)
 
-    async def next_wish(self) -> tuple[Wish, Pipe]:
+    async def next_wish(self) -> tuple[pb.StateRequest, Pipe]:
         return await self._relay.next_wish(self.trainer.id)
 
     async def close(self, *, clean: bool = True) -> None:

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from averager.errors import OverLimit, ProtocolError
-from averager.rpc.dialer import Dialer
-from averager.rpc.streams import REFUSALS, Call, M, Stream, StreamClosed
 from averager.swarm import effects
 from averager.swarm.effects import Effect, Link
 from averager.swarm.node import Node
 from averager.tasks import Signal, Tasks
-from averager.v1 import swarm_pb2 as pb
+from averager.transport.dialer import Dialer
+from averager.transport.streams import REFUSALS, Call, M, Stream, StreamClosed
+from averager.wire import pb
 
 logger = logging.getLogger("averager")
 

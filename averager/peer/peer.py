@@ -4,28 +4,28 @@ import asyncio
 import time
 from typing import Self
 
-from averager.address import Address
 from averager.compression.staging import Budget
+from averager.config.address import Address
+from averager.config.settings import PeerSettings
 from averager.identity import name_prefix, new_id
 from averager.peer.attachment import LINGER_SECONDS, LocalAttachment
 from averager.peer.driver import Driver
 from averager.peer.peer_service import PeerService
-from averager.peer.relay import Relay
 from averager.peer.remote_lanes import Connections
-from averager.peer.revocations import RevocationFiles
 from averager.peer.rounds import Rounds
 from averager.peer.status import StatusDesk
 from averager.peer.trainer_service import SLOWEST_REDIAL_SECONDS, TrainerService
-from averager.rpc.access import credentials_for, invite_in
-from averager.rpc.credentials import NEVER, Credentials
-from averager.rpc.dialer import Dialer
-from averager.rpc.interfaces import choose_advertise, choose_listen
-from averager.rpc.server import Server
-from averager.settings import PeerSettings
+from averager.peer.transfer.router import Relay
+from averager.security.access import credentials_for, invite_in
+from averager.security.credentials import NEVER, Credentials
+from averager.security.revocations import RevocationFiles
 from averager.swarm import effects
 from averager.swarm.node import Node
 from averager.tasks import Tasks
-from averager.v1 import swarm_pb2 as pb
+from averager.transport.dialer import Dialer
+from averager.transport.interfaces import choose_advertise, choose_listen
+from averager.transport.server import Server
+from averager.wire import pb
 
 _GRACE_SECONDS = 0.5
 
@@ -35,10 +35,8 @@ class Peer:
         self, settings: PeerSettings, me: pb.PeerInfo, credentials: Credentials | None, server: Server | None
     ) -> None:
         join = [str(address) for address in settings.join]
-        node = Node(
-            me, join, settings.silence_seconds, time.monotonic(), credentials.is_genuine if credentials else None
-        )
-        dialer, budget = Dialer(credentials), Budget(settings.memory_bytes)
+        node = Node(me, join, settings.silence, time.monotonic(), credentials.is_genuine if credentials else None)
+        dialer, budget = Dialer(credentials), Budget(settings.memory)
         self.address = me.address
         self._server = server
         self._tasks = Tasks()
@@ -58,7 +56,7 @@ class Peer:
             id=new_id(invite),
             name=name_prefix(invite) + settings.name,
             standalone=settings.standalone,
-            bandwidth_mbps=settings.bandwidth_mbps,
+            bandwidth_mbps=settings.bandwidth,
         )
         # Key derivation and name lookups block, and other peers may share this loop.
         credentials, server = await asyncio.to_thread(credentials_for, settings.secret, me.id), None

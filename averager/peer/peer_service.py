@@ -2,21 +2,19 @@
 
 import grpc
 
-from averager.exchange.reduction import AttemptOver
+from averager.exchange.reducer import AttemptOver
 from averager.peer.driver import Driver
-from averager.peer.pipes import drain, fill
-from averager.peer.relay import Relay
 from averager.peer.remote_lanes import serve_lane
 from averager.peer.rounds import Rounds
 from averager.peer.status import StatusDesk
-from averager.rpc.dialer import bare_greeting, version_trouble
-from averager.rpc.gate import Caller
-from averager.rpc.streams import Stream, StreamClosed
-from averager.swarm.checks import check_wish
+from averager.peer.transfer.pipes import drain, fill
+from averager.peer.transfer.router import Relay
+from averager.security.gate import Caller
 from averager.tasks import Tasks
-from averager.v1 import peer_pb2 as pb
-from averager.v1.swarm_pb2 import Greeting, Notice
-from averager.v1.training_pb2 import Parcel, Wish
+from averager.transport.dialer import bare_greeting, version_trouble
+from averager.transport.streams import Stream, StreamClosed
+from averager.wire import pb
+from averager.wire.checks import check_wish
 
 
 class PeerService:
@@ -28,12 +26,12 @@ class PeerService:
         self._tasks = tasks
 
     async def Greet(self, stream: Stream, caller: Caller) -> None:
-        greeting, answer = await stream.expect(Greeting), bare_greeting()
+        greeting, answer = await stream.expect(pb.Greeting), bare_greeting()
         if caller.revocation:
             answer.revocations.append(caller.revocation)
             return await stream.send(answer)
         if version_trouble(greeting):
-            greeting = Greeting()  # it gets this peer's versions, and draws its own conclusion
+            greeting = pb.Greeting()  # it gets this peer's versions, and draws its own conclusion
         if greeting.HasField("peer"):
             caller.require_to_be(greeting.peer.id)
         with self._driver.hearing() as node:
@@ -43,7 +41,7 @@ class PeerService:
         return await stream.send(whole_answer)
 
     async def Follow(self, stream: Stream, caller: Caller) -> None:
-        first = await stream.expect(Notice)
+        first = await stream.expect(pb.Notice)
         caller.require_to_be(first.hello.carrier or first.hello.peer.id)
         await self._driver.serve_follower(stream, first)
 
@@ -56,11 +54,11 @@ class PeerService:
             raise StreamClosed(grpc.StatusCode.ABORTED, "this attempt is over") from None
 
     async def Take(self, stream: Stream, caller: Caller) -> None:
-        check_wish(wish := await stream.expect(Wish))
+        check_wish(wish := await stream.expect(pb.StateRequest))
         await drain(self._relay.take(wish), stream)
 
     async def Give(self, stream: Stream, caller: Caller) -> None:
-        if pipe := self._relay.claim((await stream.expect(Parcel)).ticket):
+        if pipe := self._relay.claim((await stream.expect(pb.StateChunk)).ticket):
             self._tasks.spawn(fill(pipe, stream))
             await pipe.until_closed()
 

@@ -5,19 +5,18 @@ import time
 
 import grpc
 
-from averager.compression.codecs import Encoded
+from averager.compression.chunks import Encoded
 from averager.errors import ProtocolError
 from averager.exchange.lanes import LaneBroken, SendingStopped, UploadRefused
 from averager.exchange.meter import FlowMeter
-from averager.exchange.reduction import AttemptOver, Reduction
-from averager.peer.frames import Frame, pack
-from averager.rpc.dialer import Dialer, bare_greeting
-from averager.rpc.streams import Call, Stream, StreamClosed
-from averager.swarm.contacts import Trouble
-from averager.swarm.view import View
+from averager.exchange.reducer import AttemptOver, Reduction
+from averager.swarm.membership.contacts import Trouble
+from averager.swarm.state.peers import View
 from averager.tasks import Tasks, wait_briefly
-from averager.v1 import peer_pb2 as pb
-from averager.v1.tensor_pb2 import Chunk
+from averager.transport.dialer import Dialer, bare_greeting
+from averager.transport.frames import Frame, pack
+from averager.transport.streams import Call, Stream, StreamClosed
+from averager.wire import pb
 
 _VERDICT_SECONDS = 1.0  # for a reducer's word to reach the leader, and the leader's to get here
 
@@ -86,7 +85,7 @@ class RemoteLane:
             raise LaneBroken(str(error)) from None
         if data is None:
             raise LaneBroken("the stream ended early")
-        frame = Frame(Chunk, data)
+        frame = Frame(pb.Chunk, data)
         return frame.chunk(), frame.message.ready_seconds
 
     async def probe(self) -> None:
@@ -117,7 +116,7 @@ async def serve_lane(stream: Stream, reduction: Reduction, sender: str, tasks: T
         for index in range(len(reduction.ranges)):
             mean, ready_at = await reduction.mean(sender, index)
             reduction.bytes_sent += mean.size_bytes  # first, since the commit can come before the send returns
-            await stream.send(pack(Chunk(ready_seconds=max(ready_at - opened_at, 0.0)), mean))
+            await stream.send(pack(pb.Chunk(ready_seconds=max(ready_at - opened_at, 0.0)), mean))
     finally:
         ended.set()
 

@@ -6,18 +6,17 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from averager.compression.codecs import Encoded
+from averager.compression.chunks import Encoded
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source
 from averager.errors import OverLimit
 from averager.exchange.exchange import Exchange
-from averager.exchange.reduction import AttemptOver, Reduction
+from averager.exchange.reducer import AttemptOver, Reduction
 from averager.peer.driver import Driver
 from averager.peer.remote_lanes import Connections
 from averager.swarm import effects
 from averager.tasks import Tasks
-from averager.v1 import swarm_pb2 as pb
-from averager.v1.tensor_pb2 import TensorSpec
+from averager.wire import pb
 
 _ENDED_ATTEMPTS_KEPT = 256
 
@@ -57,7 +56,7 @@ class Rounds:
         }
 
     async def contribute(
-        self, offer: pb.Offer, manifest: Sequence[TensorSpec], source: Source
+        self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec], source: Source
     ) -> Mean | pb.Refusal | None:
         """Returns None if the offer is withdrawn. After it has returned, the source is not read again."""
         slot = offer.trainer, offer.key

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from averager.rpc.dialer import Dialer
-from averager.rpc.streams import StreamClosed, unary
-from averager.swarm.follower import Follower
 from averager.swarm.node import Node
+from averager.swarm.roles.follower import Follower
 from averager.swarm.status import status_of
-from averager.v1 import peer_pb2 as pb
+from averager.transport.dialer import Dialer
+from averager.transport.streams import StreamClosed, unary
+from averager.wire import pb
 
 
 class StatusDesk:

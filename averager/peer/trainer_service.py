@@ -13,18 +13,16 @@ from averager.errors import AuthError, NonFiniteChunk, OverLimit, ProtocolError
 from averager.identity import invite_of, may_speak_for
 from averager.peer.attachment import LocalAttachment
 from averager.peer.driver import Driver
-from averager.peer.frames import pack
-from averager.peer.receiving import receive_manifest, receive_values
-from averager.peer.relay import Relay
 from averager.peer.rounds import Mean
-from averager.rpc.gate import Caller
-from averager.rpc.streams import Stream, StreamClosed
-from averager.swarm.checks import check_activity, check_key, check_ledger, check_newcomer, check_offer, check_training
-from averager.swarm.view import HEARTBEATS_PER_SILENCE
+from averager.peer.transfer.router import Relay
+from averager.security.gate import Caller
+from averager.swarm.state.peers import HEARTBEATS_PER_SILENCE
 from averager.tasks import Silence, Tasks
-from averager.v1 import swarm_pb2
-from averager.v1 import trainer_pb2 as pb
-from averager.v1.tensor_pb2 import TensorSpec
+from averager.transport.frames import pack
+from averager.transport.receiving import receive_manifest, receive_values
+from averager.transport.streams import Stream, StreamClosed
+from averager.wire import pb
+from averager.wire.checks import check_activity, check_key, check_ledger, check_newcomer, check_offer, check_training
 
 SLOWEST_REDIAL_SECONDS = 1.0  # of a trainer that has lost its server
 _MEAN_KEPT_SECONDS = 30.0
@@ -58,7 +56,7 @@ class TrainerService:
         self,
         driver: Driver,
         relay: Relay,
-        attach: Callable[[swarm_pb2.Trainer], LocalAttachment],
+        attach: Callable[[pb.Trainer], LocalAttachment],
         budget: Budget,
         tasks: Tasks,
     ) -> None:
@@ -100,7 +98,7 @@ class TrainerService:
     async def Contribute(self, stream: Stream, caller: Caller) -> None:
         offer = (await stream.expect(pb.Submission)).offer
         attachment = self._find(caller, offer.trainer)
-        offer.state = swarm_pb2.OFFER_STATE_READY
+        offer.state = pb.OFFER_STATE_READY
         check_offer(offer)
         try:
             outcome = await self._take_part(stream, attachment, offer)
@@ -123,7 +121,7 @@ class TrainerService:
     async def Skip(self, stream: Stream, caller: Caller) -> None:
         attachment, key, serial = await self._contribution(stream, caller)
         await attachment.skip(key, serial)
-        await stream.send(swarm_pb2.Heartbeat())
+        await stream.send(pb.Heartbeat())
 
     async def Publish(self, stream: Stream, caller: Caller) -> None:
         request = await stream.expect(pb.Publication)
@@ -138,13 +136,13 @@ class TrainerService:
         await stream.send(wish)
 
     async def _take_part(
-        self, stream: Stream, attachment: LocalAttachment, offer: swarm_pb2.Offer
-    ) -> Mean | swarm_pb2.Refusal | None:
-        slot, serial, is_last = (offer.trainer, offer.key), offer.serial, offer.phase != swarm_pb2.PHASE_P
+        self, stream: Stream, attachment: LocalAttachment, offer: pb.Offer
+    ) -> Mean | pb.Refusal | None:
+        slot, serial, is_last = (offer.trainer, offer.key), offer.serial, offer.phase != pb.PHASE_P
         again = self._last_means.take(slot, serial)
         manifest, _claim, vector = await self._receive(stream, offer)
         if again is not None and is_last:
-            outcome: Mean | swarm_pb2.Refusal | None = again
+            outcome: Mean | pb.Refusal | None = again
         else:
             if self._regrouping is not None:
                 await asyncio.wait([self._regrouping])
@@ -153,17 +151,17 @@ class TrainerService:
             self._last_means.keep(slot, serial, outcome)
         return outcome
 
-    async def _receive(self, stream: Stream, offer: swarm_pb2.Offer) -> tuple[list[TensorSpec], object, EncodedVector]:
+    async def _receive(self, stream: Stream, offer: pb.Offer) -> tuple[list[pb.TensorSpec], object, EncodedVector]:
         values = offer.values if offer.weight else 0
         exact_from = min(offer.values - offer.exact_values, values)
         vector = EncodedVector(0, values, offer.wire_dtype, exact_from, self._budget)
-        await stream.send(pb.Answer(welcome=swarm_pb2.Heartbeat()))
+        await stream.send(pb.Answer(welcome=pb.Heartbeat()))
         manifest, claim = await receive_manifest(stream, self._budget)
         if not await receive_values(stream, pb.Submission, vector, values):  # a dropped upload looks like a clean end
             raise ProtocolError(f"the upload ended before its {values} values")
         if await stream.receive_bytes() is not None:
             raise ProtocolError(f"the upload goes on after its {values} values")
-        if offer.reduction == swarm_pb2.REDUCTION_CLIPPED:  # else its neighbours here would pay for its lie
+        if offer.reduction == pb.REDUCTION_CLIPPED:  # else its neighbours here would pay for its lie
             offer.norm = await asyncio.to_thread(norm_before, vector, exact_from)
         return manifest, claim, vector
 
@@ -204,7 +202,7 @@ class TrainerService:
         return pb.Attached(
             trainer=attachment.trainer,
             address=attachment.address,
-            waiting=[swarm_pb2.Waiting(key=key, reason=reason) for key, reason in attachment.reasons().items()],
+            waiting=[pb.Waiting(key=key, reason=reason) for key, reason in attachment.reasons().items()],
             silence_seconds=self._driver.node.view.silence_seconds,
         )
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from averager.v1 import swarm_pb2 as pb
-from averager.v1.training_pb2 import Wish
+from averager.wire import pb
 
 # One control stream. Whoever runs the node numbers those that it accepts from 1 up; those dialled are negative.
 Link = int
@@ -73,7 +72,7 @@ class WriteOff:
 class PassWish:
     """Ask a trainer of this peer for what another lacks, and send that to the leader."""
 
-    wish: Wish
+    wish: pb.StateRequest
 
 
 @dataclass(frozen=True, slots=True)

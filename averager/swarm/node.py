@@ -11,18 +11,18 @@ raises `ProtocolError` has changed nothing, and its stream is to be closed.
 import itertools
 from collections.abc import Callable, Sequence
 
-from averager.errors import sentence
 from averager.identity import invite_of
-from averager.swarm.checks import check_greeting, check_order
-from averager.swarm.contacts import Answer, Cause, Contacts, Trouble
 from averager.swarm.effects import Effect, HangUp, Link
-from averager.swarm.follower import Follower
-from averager.swarm.joining import Joining
-from averager.swarm.leader import Leader
-from averager.swarm.member import Member
-from averager.swarm.seeker import Follow, Lead, Seeker
-from averager.swarm.view import View, describe, leads, revoked_reason
-from averager.v1 import swarm_pb2 as pb
+from averager.swarm.member.member import Member
+from averager.swarm.membership.contacts import Answer, Cause, Contacts, Trouble
+from averager.swarm.membership.joining import Joining
+from averager.swarm.roles.follower import Follower
+from averager.swarm.roles.leader import Leader
+from averager.swarm.roles.seeker import Follow, Lead, Seeker
+from averager.swarm.state.peers import View, describe, leads, revoked_reason
+from averager.text import sentence
+from averager.wire import pb
+from averager.wire.checks import check_greeting, check_order
 
 
 class Node:

@@ -1,14 +1,13 @@
 """The swarm as one node sees it."""
 
-from averager.swarm.leader import Leader
 from averager.swarm.node import Node
-from averager.v1 import peer_pb2 as pb
-from averager.v1 import swarm_pb2
+from averager.swarm.roles.leader import Leader
+from averager.wire import pb
 
 
 def status_of(node: Node) -> pb.Status:
     view = node.view
-    status = pb.Status(roster=swarm_pb2.Roster(leadership=view.leadership, peers=view.roster.values()))
+    status = pb.Status(roster=pb.Roster(leadership=view.leadership, peers=view.roster.values()))
     status.failures.extend(pb.Failure(age_seconds=view.now - at, reason=reason) for at, reason in view.failures)
     if isinstance(node.role, Leader):
         _add_leaders_view(status, node.role)

@@ -11,10 +11,10 @@ from averager.errors import (
     RunEnded,
     TensorError,
 )
-from averager_client._averager import Averager
-from averager_client._results import RoundFuture, RoundResult
-from averager_client._training.diloco import DiLoCo
-from averager_client._training.swarm_optimizer import SwarmOptimizer
+from averager_client._optim.diloco import DiLoCo
+from averager_client._optim.swarm_optimizer import SwarmOptimizer
+from averager_client._rounds.averager import Averager
+from averager_client._rounds.results import RoundFuture, RoundResult
 
 __all__ = [
     "AuthError",

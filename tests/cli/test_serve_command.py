@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from averager import __version__
-from averager.address import parse_address
-from averager.cli import serving
-from averager.settings import parse_secret
+from averager.cli import serve_command
+from averager.config.address import parse_address
+from averager.config.secret import parse_secret
 from tests.monitor.samples import fetch
 from tests.support import SECRET, average_together, wait_until
 
@@ -72,17 +72,17 @@ def test_listening_beyond_loopback_without_a_secret_is_refused(launch):
 
 @pytest.mark.parametrize(("host", "warns"), [("127.0.0.1", False), ("0.0.0.0", True)])
 def test_a_dashboard_beyond_loopback_gets_a_warning(monkeypatch, caplog, host, warns):
-    monkeypatch.setattr(serving.web, "bind", lambda address: None)
-    serving.bind_http(parse_address(host))
+    monkeypatch.setattr(serve_command.web, "bind", lambda address: None)
+    serve_command.bind_http(parse_address(host))
     assert ("needs no secret" in caplog.text) == warns
 
 
 def test_the_lines_for_another_machine_carry_insecure_only_where_it_is_needed():
-    assert serving.banner("[::]:7700", "[2001:db8::1]:7700", secured=False)[2:] == [
+    assert serve_command.banner("[::]:7700", "[2001:db8::1]:7700", secured=False)[2:] == [
         '    Averager(join="[2001:db8::1]:7700", insecure=True)',
         '    averager serve --join "[2001:db8::1]:7700" --listen 0.0.0.0:7700 --insecure',
     ]
-    assert serving.banner("0.0.0.0:7700", "lab:7700", secured=True)[1:] == [
+    assert serve_command.banner("0.0.0.0:7700", "lab:7700", secured=True)[1:] == [
         "To join from another machine, with the same AVERAGER_SECRET or an invite:",
         '    Averager(join="lab:7700")',
         "    averager serve --join lab:7700 --listen 0.0.0.0:7700",

@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from averager.cli.asking import fetch_report
+from averager.cli.status_command import fetch_report
 from averager.errors import AuthError, PeerError
-from averager.rpc import dialer
-from averager.rpc.access import credentials_for
+from averager.security.access import credentials_for
+from averager.transport import dialer
 from tests.support import SECRET, free_address, on_peer_loop
 
 

@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from averager.address import parse_address
+from averager.config.address import parse_address
 
 
 class Relay:

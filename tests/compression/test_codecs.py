@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from averager.compression.codecs import LARGEST_VALUE, Encoded, decode, encode
+from averager.compression.chunks import LARGEST_VALUE, Encoded, decode, encode
 from averager.errors import ProtocolError
-from averager.peer.frames import pack
+from averager.transport.frames import pack
 from averager.v1 import tensor_pb2 as pb
-from averager.vector import BLOCK
+from averager.wire.vector import BLOCK
 from tests.support import noise
 
 FP32, FP16, BF16, INT8 = pb.DTYPE_FLOAT32, pb.DTYPE_FLOAT16, pb.DTYPE_BFLOAT16, pb.DTYPE_INT8

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from averager.compression.powersgd import Factorisation, Memory, as_matrix, orthonormalise
+from averager.compression.compressors.powersgd import Factorisation, Memory, as_matrix, orthonormalise
 
 SHAPE = (48, 64)
 

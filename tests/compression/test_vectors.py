@@ -5,13 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averager.compression.codecs import decode, encode
+from averager.compression.chunks import decode, encode
 from averager.compression.devices import to_host
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import TensorVector
 from averager.errors import OverLimit
 from averager.v1 import tensor_pb2 as pb
-from averager.vector import BLOCK, chunk_ranges
+from averager.wire.vector import BLOCK, chunk_ranges
 from tests import support
 
 GAP = -1.0  # fills the memory between a strided tensor's values

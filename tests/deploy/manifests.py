@@ -10,7 +10,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from averager.cli.config import ServeSettings, serve_settings, variable_warnings
+from averager.config.settings import ServeSettings
+from averager.config.sources import serve_settings, variable_warnings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SERVICE, STATEFUL_SET = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
@@ -57,9 +58,9 @@ def test_a_pod_advertises_its_own_name_and_joins_every_replica(settings: ServeSe
     name, spec = STATEFUL_SET["metadata"]["name"], STATEFUL_SET["spec"]
     pods = [f"{name}-{index}.{spec['serviceName']}" for index in range(spec["replicas"])]
     assert not variable_warnings()
-    assert settings.peer.listen == ("0.0.0.0", PORTS["grpc"])
-    assert settings.peer.advertise.host == f"{pods[0]}.lab.svc"
-    assert list(settings.peer.join) == [(pod, PORTS["grpc"]) for pod in pods]
+    assert settings.listen == ("0.0.0.0", PORTS["grpc"])
+    assert settings.advertise.host == f"{pods[0]}.lab.svc"
+    assert list(settings.join) == [(pod, PORTS["grpc"]) for pod in pods]
 
 
 @pytest.mark.parametrize("probe", ["startupProbe", "readinessProbe", "livenessProbe"])

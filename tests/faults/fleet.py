@@ -4,7 +4,7 @@ import signal
 import socket
 
 from averager import cli
-from averager.settings import DEFAULT_SILENCE_SECONDS
+from averager.config.settings import DEFAULT_SILENCE_SECONDS
 from benchmarks.chaos.contributions import NAMES
 from benchmarks.chaos.processes import Place, Process, until
 from benchmarks.chaos.trainer import CALL_TIMEOUT_S, TrainerProcess

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from averager.settings import DEFAULT_SILENCE_SECONDS
+from averager.config.settings import DEFAULT_SILENCE_SECONDS
 from benchmarks.chaos.contributions import NAMES
 from benchmarks.chaos.processes import until
 from benchmarks.chaos.trainer import LOW_RANK, Trainer

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from averager.settings import DEFAULT_SILENCE_SECONDS
+from averager.config.settings import DEFAULT_SILENCE_SECONDS
 from benchmarks.chaos.processes import until
 from tests.faults import traps
 from tests.faults.fleet import BRIEF, agreed, average, begin, meet, names, outcome, outlast_silence

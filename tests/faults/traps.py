@@ -8,15 +8,15 @@ import signal
 import threading
 import time
 
-from averager.compression.powersgd import Factorisation
+from averager.compression.compressors.powersgd import Factorisation
 from averager.compression.vectors import TensorVector
-from averager.exchange.reduction import Reduction
+from averager.exchange.reducer import Reduction
 from averager.peer.remote_lanes import RemoteLane
 from averager.swarm.effects import Send
-from averager.swarm.leader import Leader
-from averager.swarm.member import Member
+from averager.swarm.member.member import Member
 from averager.swarm.node import Node
-from averager.swarm.view import View
+from averager.swarm.roles.leader import Leader
+from averager.swarm.state.peers import View
 from averager.v1.swarm_pb2 import PHASE_Q
 
 

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import torch
 
-from averager.address import parse_address, parse_join
-from averager.cli.config import serve_settings
-from averager.compression.codecs import Encoded, decode, encode
-from averager.peer.frames import Frame, pack
-from averager.rpc.authority import Authority
-from averager.rpc.invites import read_invite, write_invite
-from averager.rpc.streams import parse
-from averager.swarm.checks import check_notice, check_order
-from averager.swarm.manifests import Assembly, digest_of, first_difference
-from averager.swarm.notes import choose_note, write_note
+from averager.compression.chunks import Encoded, decode, encode
+from averager.config.address import parse_address, parse_join
+from averager.config.sources import serve_settings
+from averager.replica.documents import Document, Reader
+from averager.security.authority import Authority
+from averager.security.invites import read_invite, write_invite
+from averager.transport.frames import Frame, pack
+from averager.transport.streams import parse
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.peer_pb2 import Upload
 from averager.v1.tensor_pb2 import DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_FLOAT32, DTYPE_INT8, ManifestPage, TensorSpec
-from averager_client._training.documents import Document, Reader
+from averager.wire.checks import check_notice, check_order
+from averager.wire.manifests import Assembly, digest_of, first_difference
+from averager.wire.step_metadata import choose_note, write_note
 from tests.support import SECRET, noise
 
 

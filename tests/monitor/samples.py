@@ -3,7 +3,7 @@
 import http.client
 from contextlib import AsyncExitStack, contextmanager
 
-from averager.address import Address
+from averager.config.address import Address
 from averager.monitor import web
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import swarm_pb2, tensor_pb2

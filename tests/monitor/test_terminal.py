@@ -4,7 +4,7 @@ import re
 import pytest
 from rich.console import Console
 
-from averager.monitor import text
+from averager import text
 from averager.monitor.overview import overview_of
 from averager.monitor.report import read_status
 from averager.monitor.terminal import render

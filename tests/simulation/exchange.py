@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from averager.swarm.contacts import Trouble
+from averager.swarm.membership.contacts import Trouble
 from averager.v1 import swarm_pb2 as pb
 
 _ATTEMPT_OVER = "this attempt is over"

@@ -8,7 +8,7 @@ from google.protobuf.text_format import MessageToString
 
 from averager.errors import ProtocolError
 from averager.swarm import effects
-from averager.swarm.contacts import Cause, Trouble
+from averager.swarm.membership.contacts import Cause, Trouble
 from averager.swarm.node import Node
 from averager.v1 import swarm_pb2 as pb
 from tests.simulation.exchange import Exchanges

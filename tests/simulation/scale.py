@@ -8,7 +8,7 @@ import argparse
 import time
 from collections import Counter
 
-from averager.swarm.leader import Leader
+from averager.swarm.roles.leader import Leader
 from tests.simulation.network import Network, ignore
 from tests.simulation.peer import Peer
 from tests.simulation.trainer import Habits

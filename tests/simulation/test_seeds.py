@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from averager.swarm.attempts import Attempts
-from averager.swarm.follower import Follower
-from averager.swarm.ledger import Ledger
-from averager.swarm.member import Member
+from averager.swarm.member.member import Member
+from averager.swarm.membership.roster import Roster
 from averager.swarm.node import Node
-from averager.swarm.roster import Roster
+from averager.swarm.planning.attempts import Attempts
+from averager.swarm.roles.follower import Follower
+from averager.swarm.state.ledger import Ledger
 from tests.simulation.__main__ import replay
 from tests.simulation.guarantees import Violation
 from tests.simulation.seeds import failure_of

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from averager.swarm.ledger import Ledger
-from averager.swarm.manifests import digest_of
+from averager.swarm.state.ledger import Ledger
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32, TensorSpec
+from averager.wire.manifests import digest_of
 from tests.simulation.exchange import Part
 from tests.simulation.peer import LINGER_SECONDS
 

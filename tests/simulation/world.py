@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from averager.identity import name_prefix
-from averager.swarm.leader import Leader
+from averager.swarm.roles.leader import Leader
 from averager.v1 import swarm_pb2 as pb
 from tests.simulation.clock import Clock
 from tests.simulation.guarantees import Guarantees, require

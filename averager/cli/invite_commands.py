@@ -1,0 +1,90 @@
+"""`averager invite` and `averager revoke`."""
+
+import asyncio
+import datetime
+import re
+import sys
+
+from averager import limits
+from averager.cli.status_command import TIMEOUT_SECONDS, fetch_report, require_answer
+from averager.config.address import Address
+from averager.errors import ConfigError, PeerError
+from averager.identity import fold, is_invite, new_id
+from averager.monitor.report import Report
+from averager.security.access import authority_of
+from averager.security.credentials import NEVER
+from averager.security.invites import write_invite
+from averager.tasks import new_event_loop
+from averager.text import counted, suggest
+from averager.transport.dialer import Dialer, bare_greeting
+from averager.wire import pb
+
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)")
+_UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 7 * 86_400}
+_UNIT_ALIASES = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
+_LONGEST_DAYS = 36_500
+_TOLD_AT_ONCE = 32
+
+
+def print_invite(name: str, expires: str | None, secret: str | None) -> None:
+    """The token alone goes to standard output, so that it can be redirected to a file."""
+    name = parse_invite_name(name)
+    until = NEVER if expires is None else datetime.datetime.now(datetime.UTC) + parse_duration(expires)
+    token = write_invite(authority_of(secret, "make invites").invite(name, until))
+    term = "does not expire" if expires is None else f"expires on {until:%Y-%m-%d at %H:%M} UTC"
+    print(f"This invite for {name!r} {term}. Send it privately: they set AVERAGER_SECRET to it.", file=sys.stderr)
+    print(token)
+
+
+def revoke_invite(name: str, address: Address, secret: str | None) -> None:
+    authority = authority_of(secret, "revoke invites")
+    revocation = authority.revoke(parse_invite_name(name))
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        before = runner.run(_spread(Dialer(authority.holder(new_id())), str(address), revocation))
+    print(f"Revoked {revocation.name!r}. {_effect_on(before, revocation.name)}")
+
+
+def _effect_on(report: Report, name: str) -> str:
+    peers = [fold(peer.invite) for peer in report.peers if peer.invite]
+    trainers = [fold(trainer.invite) for trainer in report.trainers if trainer.invite]
+    if name not in peers + trainers:
+        return f"Nobody of that name is in the swarm now.{suggest(name, peers + trainers)}"
+    return f"That removes {counted(peers.count(name), 'peer')} and {counted(trainers.count(name), 'trainer')}."
+
+
+async def _spread(dialer: Dialer, address: str, revocation: pb.Revocation) -> Report:
+    """Peers pass it on through their leader, but that may be the very volunteer. So each one is told directly too."""
+    report, greeting, turn = await fetch_report(dialer, address), bare_greeting(), asyncio.Semaphore(_TOLD_AT_ONCE)
+    greeting.revocations.append(revocation)
+
+    async def tell(address: str) -> bool:
+        async with turn:
+            answer = await dialer.greet(address, greeting, TIMEOUT_SECONDS / 4)
+        return isinstance(answer, pb.Greeting) and any(known.name == revocation.name for known in answer.revocations)
+
+    first = require_answer(await dialer.greet(address, greeting, TIMEOUT_SECONDS), address)
+    others = [
+        peer.address for peer in report.peers if peer.address and not peer.outbound_only and peer.id != first.peer.id
+    ]
+    told = await asyncio.gather(*map(tell, others))
+    if not any(told) and all(known.name != revocation.name for known in first.revocations):
+        raise PeerError(f"No peer took the revocation. A swarm keeps {limits.REVOCATIONS:,}: change its secret.")
+    return report
+
+
+def parse_invite_name(text: str) -> str:
+    if is_invite(text):
+        raise ConfigError("NAME must be the volunteer's name, and this is their invite.")
+    name, longest = " ".join(text.split()), limits.INVITE_NAME_CHARACTERS
+    if not (0 < len(name) <= longest and name.isprintable()) or "/" in fold(name):
+        raise ConfigError(f"NAME must have 1 to {longest} printable characters and no '/', found {text[:200]!r}.")
+    return name
+
+
+def parse_duration(text: str) -> datetime.timedelta:
+    match = None if text.strip().endswith("M") else _DURATION.fullmatch(text.strip().lower())  # "6M" may mean months
+    unit = _UNIT_ALIASES.get(match[2], match[2]) if match else "?"
+    seconds = next((float(match[1]) * n for name, n in _UNIT_SECONDS.items() if match and name.startswith(unit)), 0.0)
+    if not 1 <= seconds <= _LONGEST_DAYS * _UNIT_SECONDS["days"]:
+        raise ConfigError(f"--expires must be a time such as 30m, 12h, 7d or 4w, of up to 100 years; found {text!r}.")
+    return datetime.timedelta(seconds=seconds)

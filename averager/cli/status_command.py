@@ -1,0 +1,100 @@
+"""`averager status`. It never imports torch."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from averager.config.address import Address
+from averager.errors import AuthError, AveragerError, PeerError
+from averager.identity import new_id
+from averager.monitor.overview import overview_of
+from averager.monitor.report import Report, read_status
+from averager.monitor.terminal import render
+from averager.security.access import credentials_for
+from averager.swarm.membership.contacts import Answer, Cause, Trouble
+from averager.tasks import new_event_loop
+from averager.text import printable
+from averager.transport.dialer import Dialer
+from averager.transport.streams import StreamClosed, unary
+from averager.wire import pb
+
+TIMEOUT_SECONDS = 10.0
+_WATCH_SECONDS = 1.0
+_UNLIMITED_COLUMNS = 10_000
+_STEPS = {
+    Cause.NAME: "name lookup",
+    Cause.PORT: "port",
+    Cause.SECRET: "secret",
+    Cause.VERSION: "protocol version",
+    Cause.INVITE: "invite",
+}
+
+Show = Callable[[Report | AveragerError], None]
+
+
+def show_status(address: Address, secret: str | None, *, as_json: bool, watch: bool) -> None:
+    dialer = Dialer(credentials_for(secret, new_id()))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS)  # unwrapped lines suit grep
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        if watch:
+            with suppress(KeyboardInterrupt), _display(console, as_json) as show:
+                runner.run(_watch(dialer, str(address), show))
+        elif as_json:
+            print(json.dumps(runner.run(fetch_report(dialer, str(address))).as_dict(), indent=2))
+        else:
+            console.print(_picture(runner.run(fetch_report(dialer, str(address)))))
+
+
+async def fetch_report(dialer: Dialer, address: str) -> Report:
+    answer = require_answer(await dialer.greet(address, None, TIMEOUT_SECONDS), address)
+    try:
+        async with dialer.channel(address, answer.peer.id) as channel:
+            return read_status(
+                await unary(channel, "PeerService/GetStatus", pb.StatusRequest(), pb.Status, TIMEOUT_SECONDS)
+            )
+    except StreamClosed as error:
+        raise PeerError(f"The peer at {address} answered, but gave no status: {error}.") from None
+
+
+def require_answer(answer: Answer, address: str) -> pb.Greeting:
+    if isinstance(answer, Trouble):
+        kind = AuthError if answer.cause in (Cause.SECRET, Cause.INVITE) else PeerError
+        raise kind(f"Cannot reach {address} ({_STEPS[answer.cause]}): {answer.reason}.")
+    return answer
+
+
+async def _watch(dialer: Dialer, address: str, show: Show) -> None:
+    while True:
+        try:
+            show(await fetch_report(dialer, address))
+        except (AuthError, PeerError) as error:  # a restart is just what people want to watch
+            show(error)
+        await asyncio.sleep(_WATCH_SECONDS)
+
+
+@contextmanager
+def _display(console: Console, as_json: bool) -> Iterator[Show]:
+    if as_json:
+        yield _print_json_line
+    elif console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda outcome: live.update(_picture(outcome), refresh=True)
+    else:
+        yield lambda outcome: console.print(_picture(outcome), "")
+
+
+def _print_json_line(outcome: Report | AveragerError) -> None:
+    if isinstance(outcome, Report):
+        print(json.dumps(outcome.as_dict()), flush=True)
+    else:
+        print(printable(str(outcome)), file=sys.stderr)
+
+
+def _picture(outcome: Report | AveragerError) -> RenderableType:
+    return render(overview_of(outcome)) if isinstance(outcome, Report) else Text(printable(str(outcome)), "red")

@@ -1,0 +1,125 @@
+"""One share of one attempt, at its reducer.
+
+A range is reduced once every part of it is here. The result is encoded once, and everyone gets those same bytes.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from averager.compression.chunks import Encoded, encode
+from averager.compression.staging import EncodedVector
+from averager.errors import ProtocolError
+from averager.exchange.meter import FlowMeter
+from averager.exchange.parts import exact_from, median, parts_of, share_ranges, weighted_sum
+from averager.tasks import Signal
+from averager.wire import pb
+
+_RANGES_AHEAD = 2  # of the slowest sender. Past that a stream is not read, and flow control holds its sender back.
+
+
+class AttemptOver(Exception):
+    """The attempt has ended at this peer or at its reducer, and the leader knows why."""
+
+
+class Reduction:
+    def __init__(
+        self,
+        plan: pb.Plan,
+        share: pb.Share,
+        staged: EncodedVector,
+        on_failure: Callable[[str, Exception], None],
+        on_norms: Callable[[list[float]], None],
+    ) -> None:
+        self.ranges = share_ranges(plan, share)
+        self.meters: dict[str, FlowMeter] = {}
+        self.bytes_sent = 0
+        self._plan = plan
+        self._staged: EncodedVector | None = staged
+        self._on_failure, self._on_norms = on_failure, on_norms
+        self._exact_from = exact_from(plan)
+        self._parts = parts_of(plan)
+        self._dtypes: dict[str, list[pb.WireDtype]] = {}  # of each sender's chunks for one range
+        for part in self._parts:
+            self._dtypes.setdefault(part.peer, []).append(part.dtype)
+        self._inboxes: dict[str, deque[Encoded]] = {sender: deque() for sender in self._dtypes}
+        self._unopened = {contribution.peer for contribution in plan.contributions}
+        self._refusals: dict[str, ProtocolError] = {}
+        self._norms = [0.0] * len(self._parts)
+        self._means: list[tuple[Encoded, float]] = []  # each with the time that it was ready
+        self._advanced = Signal()
+
+    def admit(self, sender: str) -> int:
+        """Returns how many chunks the sender owes."""
+        if sender not in self._unopened:
+            raise ProtocolError(f"peer {sender!r} has no stream left to open in this attempt")
+        self._unopened.remove(sender)
+        return len(self.ranges) * len(self._dtypes.get(sender, ()))
+
+    async def add(self, sender: str, chunk: Encoded) -> None:
+        self._raise_if_over()
+        inbox, width = self._inboxes[sender], len(self._dtypes[sender])
+        require_range(chunk, self.ranges[len(self._means) + len(inbox) // width])
+        planned = pb.DTYPE_FLOAT32 if chunk.offset >= self._exact_from else self._dtypes[sender][len(inbox) % width]
+        if chunk.dtype != planned:
+            raise ProtocolError(f"expected {pb.Dtype.Name(planned)}, found {pb.Dtype.Name(chunk.dtype)}")
+        inbox.append(chunk)
+        if len(inbox) == width and all(len(self._inboxes[peer]) >= len(owed) for peer, owed in self._dtypes.items()):
+            self._advance()
+        while len(inbox) >= _RANGES_AHEAD * width:
+            await self._advanced.wait()
+            self._raise_if_over()
+
+    def fail(self, sender: str, error: Exception) -> None:
+        """A `ProtocolError` is the sender's fault, and it is told. Any other is this peer's own."""
+        if isinstance(error, ProtocolError):
+            self._refusals[sender] = error
+            self._advanced.notify()
+        self._on_failure(sender, error)
+
+    async def mean(self, receiver: str, index: int) -> tuple[Encoded, float]:
+        while index >= len(self._means):
+            if receiver in self._refusals:
+                raise self._refusals.pop(receiver)
+            self._raise_if_over()
+            await self._advanced.wait()
+        return self._means[index]
+
+    def close(self) -> None:
+        self._staged, self._means = None, []
+        self._inboxes.clear()
+        self._advanced.notify()
+
+    def _advance(self) -> None:
+        assert self._staged is not None
+        chunks = [self._inboxes[part.peer].popleft() for part in self._parts]
+        offset = chunks[0].offset
+        is_exact = offset >= self._exact_from
+        mean = encode(self._reduce(chunks, is_exact), pb.DTYPE_FLOAT32 if is_exact else self._plan.result_dtype, offset)
+        self._means.append((self._staged.put(mean), time.monotonic()))
+        self._advanced.notify()
+        if len(self._means) == len(self.ranges) and self._plan.reduction == pb.REDUCTION_CLIPPED:
+            self._on_norms(self._norms)
+
+    def _reduce(self, chunks: list[Encoded], is_exact: bool) -> torch.Tensor:
+        factors = [part.factor for part in self._parts]
+        if self._plan.reduction == pb.REDUCTION_MEAN:
+            return weighted_sum(factors, chunks)
+        if self._plan.reduction == pb.REDUCTION_MEDIAN or is_exact:  # statistics, which shrinking would falsify
+            return median(chunks)
+        norms: list[float] = []
+        total = weighted_sum(factors, chunks, norms)
+        self._norms = list(map(math.hypot, self._norms, norms))
+        return total
+
+    def _raise_if_over(self) -> None:
+        if self._staged is None:
+            raise AttemptOver
+
+
+def require_range(chunk: Encoded, expected: tuple[int, int]) -> None:
+    if (chunk.offset, chunk.stop) != expected:
+        raise ProtocolError(f"expected values {expected[0]} to {expected[1]}, found {chunk.offset} to {chunk.stop}")

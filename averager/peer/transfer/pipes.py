@@ -1,0 +1,110 @@
+"""A bounded pipe for a donor's bytes, and carrying one over gRPC in either direction.
+
+A pipe just closes, whatever went wrong. The bytes themselves show whether they are whole.
+"""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+
+import grpc
+
+from averager.errors import ProtocolError
+from averager.tasks import Signal
+from averager.transport.streams import Call, Stream, StreamClosed
+from averager.wire import pb
+
+PARCEL_BYTES = 64 * 1024  # small enough that on any usable link one arrives within the silence limit
+_LARGEST_PARCEL_BYTES = 4 * PARCEL_BYTES
+_PARCELS_HELD = 16
+_SILENCES_UNTIL_READER_IS_GONE = 12  # a reader may be busy applying what it has read
+
+
+class Pipe:
+    def __init__(self, silence_seconds: float) -> None:
+        self.silence_seconds = silence_seconds
+        self.is_closed = False
+        self._parts: deque[bytes] = deque()
+        self._moved = Signal()
+
+    async def put(self, data: bytes) -> bool:
+        """Returns whether anyone is still reading."""
+        while len(self._parts) >= _PARCELS_HELD and not self.is_closed:
+            await self._wait(_SILENCES_UNTIL_READER_IS_GONE * self.silence_seconds)
+        if not self.is_closed:
+            self._parts.append(data)
+            self._moved.notify()
+        return not self.is_closed
+
+    async def get(self) -> list[bytes]:
+        """All that has arrived; nothing at the end."""
+        while not self._parts and not self.is_closed:
+            await self._wait(2 * self.silence_seconds)
+        parts = list(self._parts)
+        self._parts.clear()
+        self._moved.notify()
+        return parts
+
+    async def until_closed(self) -> None:
+        while not self.is_closed:
+            await self._moved.wait()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._moved.notify()
+
+    async def _wait(self, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await self._moved.wait()
+        except TimeoutError:
+            self.close()
+
+
+async def fill(pipe: Pipe, stream: Stream) -> None:
+    try:
+        with suppress(StreamClosed, ProtocolError):
+            while (parcel := await stream.receive(pb.StateChunk)) is not None:
+                if len(data := parcel.data) > _LARGEST_PARCEL_BYTES or not await pipe.put(data):
+                    return
+    finally:
+        pipe.close()
+
+
+async def drain(pipe: Pipe, stream: Stream) -> None:
+    try:
+        with suppress(StreamClosed):
+            while parts := await pipe.get():
+                for data in parts:
+                    await stream.send(pb.StateChunk(data=data))
+    finally:
+        pipe.close()
+
+
+async def pull(channel: grpc.aio.Channel, wish: pb.StateRequest, pipe: Pipe) -> None:
+    """Closes the channel in the end, as `push` does."""
+
+    async def receive(call: Call) -> None:
+        with suppress(StreamClosed):
+            await call.send(wish)
+            await call.finish_sending()
+        await fill(pipe, call)
+
+    async with asyncio.TaskGroup() as group, channel:
+        group.create_task(receive(Call(channel, "PeerService/Take")))
+        await pipe.until_closed()  # closing the channel then ends a read that a silent peer would never answer
+
+
+async def push(channel: grpc.aio.Channel, ticket: str, pipe: Pipe) -> None:
+    async def send(call: Call) -> None:
+        with suppress(StreamClosed):
+            await call.send(pb.StateChunk(ticket=ticket))
+            await drain(pipe, call)
+            await call.finish_sending()
+            await call.receive_bytes()
+        pipe.close()
+
+    async with asyncio.TaskGroup() as group, channel:
+        sender = group.create_task(send(Call(channel, "PeerService/Give")))
+        await pipe.until_closed()
+        await asyncio.wait([sender], timeout=_SILENCES_UNTIL_READER_IS_GONE * pipe.silence_seconds)

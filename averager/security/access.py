@@ -1,0 +1,34 @@
+"""What people give as a secret: the swarm's own, or an invite."""
+
+from averager.errors import AuthError, ConfigError
+from averager.identity import INVITE_PREFIX, is_invite
+from averager.security.authority import Authority
+from averager.security.credentials import Credentials
+from averager.security.invites import read_invite
+from averager.text import sentence
+
+
+def invite_in(secret: str | None) -> str:
+    """The invite's name, or nothing for any other secret."""
+    return _valid_invite(secret).invite if secret and is_invite(secret) else ""
+
+
+def credentials_for(secret: str | None, own_id: str) -> Credentials | None:
+    """It blocks for a moment."""
+    if secret is None:
+        return None
+    return _valid_invite(secret) if is_invite(secret) else Authority(secret).holder(own_id)
+
+
+def authority_of(secret: str | None, action: str) -> Authority:
+    if secret is None or is_invite(secret):
+        found = "none is set" if secret is None else "this is an invite"
+        raise ConfigError(f"Only the swarm's secret can {action}, and {found}. Set AVERAGER_SECRET to it.")
+    return Authority(secret)
+
+
+def _valid_invite(token: str) -> Credentials:
+    credentials = read_invite(token[max(token.find(INVITE_PREFIX), 0) :].rstrip("\"'`"))
+    if reason := credentials.lapse():
+        raise AuthError(sentence(reason))
+    return credentials

@@ -1,0 +1,74 @@
+"""The revocations that a standalone peer keeps across restarts: a file each, so that servers can share a folder."""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from averager.errors import ConfigError
+from averager.security.credentials import Credentials, invite_subject
+from averager.wire import pb
+
+logger = logging.getLogger("averager")
+
+_VERSION = 1
+
+
+class RevocationFiles:
+    def __init__(self, state_dir: Path, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._folder = state_dir / "revoked" / hashlib.sha256(credentials.names_key).hexdigest()[:16]  # one a swarm
+
+    def load(self) -> list[pb.Revocation]:
+        """Going on without one would let its volunteer back in."""
+        try:
+            return [
+                self._read(self._folder / name) for name in sorted(os.listdir(self._folder)) if name.endswith(".json")
+            ]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot read {error.filename}: {error.strerror}. Mend that, or set --state-dir."
+            ) from None
+
+    def save(self, revocation: pb.Revocation) -> None:
+        path = self._folder / f"{invite_subject(self._credentials.names_key, revocation.name)}.json"
+        content = {"version": _VERSION, "name": revocation.name, "signature": revocation.signature.hex()}
+        try:
+            if not path.exists():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                _write_whole(path, json.dumps(content))
+        except OSError as error:
+            logger.warning(
+                "The revocation of %r cannot be saved in %s (%s). After a restart only other peers will know of it. "
+                "Set --state-dir.",
+                revocation.name,
+                self._folder,
+                error.strerror,
+            )
+
+    def _read(self, path: Path) -> pb.Revocation:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["version"] != _VERSION:
+                raise ConfigError(f"{path} has version {content['version']!r}, and this release reads {_VERSION}.")
+            revocation = pb.Revocation(name=content["name"], signature=bytes.fromhex(content["signature"]))
+            if self._credentials.is_genuine(revocation):
+                return revocation
+        except ConfigError:
+            raise
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise ConfigError(f"{path} is damaged. Delete it, start this peer, and revoke that invite again.")
+
+
+def _write_whole(path: Path, text: str) -> None:
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
+    with open(descriptor, "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(descriptor)
+    os.replace(draft, path)

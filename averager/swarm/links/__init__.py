@@ -1,0 +1,1 @@
+"""The peers' network links: their speeds, the shares that suit them, and penalties for those that fail."""

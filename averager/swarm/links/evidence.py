@@ -1,0 +1,83 @@
+"""What one committed attempt shows of the peers' links."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from averager.swarm.links.shares import Candidate, fractions_of, length_of, traffic, water_fill
+from averager.wire import pb
+from averager.wire.vector import megabits
+
+_PACING = 0.5  # of an attempt's time
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    began_at: float
+    ended_at: float
+    megabits: float  # of the whole vector
+    contributors: frozenset[str]
+    fractions: dict[str, float]  # that each participant reduced
+    pacing: frozenset[str]  # those that the reducers spent most of the time waiting for
+    eligible: frozenset[str]  # those that could have had a share
+
+    @classmethod
+    def of(
+        cls,
+        plan: pb.Plan,
+        eligible: frozenset[str],
+        flows: Mapping[str, Iterable[pb.Flow]],
+        began_at: float,
+        ended_at: float,
+    ) -> Self:
+        """`flows` holds each peer's incoming streams."""
+        contributors = [contribution.peer for contribution in plan.contributions]
+        fractions = dict.fromkeys(contributors, 0.0) | fractions_of(plan.shares)
+        size, pacing = megabits(length_of(plan.shares), plan.result_dtype), _pacing(flows, ended_at - began_at)
+        return cls(
+            began_at, ended_at, size, frozenset(contributors), fractions, pacing.intersection(fractions), eligible
+        )
+
+    @property
+    def seconds(self) -> float:
+        return self.ended_at - self.began_at
+
+    @property
+    def rates_mbps(self) -> dict[str, float]:
+        """Every link carried its bytes in the attempt's time, so it is at least this fast."""
+        return {peer: load / self.seconds for peer, load in self._loads(self.fractions).items()}
+
+    @property
+    def spared(self) -> frozenset[str]:
+        """Those that seem to have had time to spare."""
+        return frozenset(self.fractions) - self.pacing if self.pacing else frozenset()
+
+    def seconds_at(self, mbps: Mapping[str, float]) -> float:
+        """How long the attempt would have taken on links of these speeds."""
+        return self._slowest(self.fractions, mbps)
+
+    def best_seconds_at(self, mbps: Mapping[str, float]) -> float:
+        """The same, had the shares been made for them."""
+        candidates = [Candidate(peer, mbps[peer], peer in self.contributors) for peer in self.fractions]
+        return self._slowest(water_fill(len(self.contributors), candidates), mbps)
+
+    def _slowest(self, fractions: Mapping[str, float], mbps: Mapping[str, float]) -> float:
+        return max(load / mbps[peer] for peer, load in self._loads(fractions).items())
+
+    def _loads(self, fractions: Mapping[str, float]) -> dict[str, float]:
+        n = len(self.contributors)
+        return {peer: self.megabits * traffic(n, peer in self.contributors, f) for peer, f in fractions.items()}
+
+
+def _pacing(flows: Mapping[str, Iterable[pb.Flow]], seconds: float) -> frozenset[str]:
+    """A sender that most reducers waited for is to blame. Any other long wait is the reducer's own doing."""
+    was_slow: dict[str, dict[str, bool]] = {}  # by sender, then reducer
+    for reducer, incoming in flows.items():
+        for flow in incoming:
+            if flow.is_upload and flow.fraction > 0:
+                was_slow.setdefault(flow.sender, {})[reducer] = flow.seconds / flow.fraction > _PACING * seconds
+    senders = {sender for sender, lanes in was_slow.items() if 2 * sum(lanes.values()) > len(lanes)}
+    if senders == was_slow.keys():  # there is no telling
+        return frozenset(senders.union(*was_slow.values()))
+    unexplained = (lanes for sender, lanes in was_slow.items() if sender not in senders)
+    return frozenset(senders | {reducer for lanes in unexplained for reducer, is_slow in lanes.items() if is_slow})

@@ -1,0 +1,98 @@
+"""Splitting a vector among reducers so that the slowest link finishes soonest."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from averager import limits
+from averager.wire import pb
+from averager.wire.vector import BLOCK, LARGEST_CHUNK, padded
+
+MOST_REDUCERS = 16  # so that streams grow with n, not n²
+MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
+_SMALLEST_SHARE = 128 * BLOCK  # for four senders. Below this another stream costs more than it saves.
+_SMALLEST_FRACTION = 1 / 128  # and so it does below this
+_SMALLEST_CHUNK = 16 * BLOCK
+_CHUNK_SECONDS = 0.016  # on a link. With much less the CPU would set the pace, and that would call for less still.
+_MOST_TIMELY_CHUNKS = 192  # in a vector
+_VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    peer: str
+    mbps: float
+    contributes: bool
+
+
+def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate]) -> list[pb.Share]:
+    """Among equals, the earlier candidate is preferred."""
+    most = max(1, min(MOST_REDUCERS, values * max(contributors // 4, 1) // _SMALLEST_SHARE))
+    fractions = water_fill(contributors, candidates)
+    best, *rest = sorted(candidates, key=lambda c: -round(fractions[c.peer], 4))[:most]
+    fractions = water_fill(contributors, [best, *rest])
+    chosen = [best, *(c for c in rest if fractions[c.peer] >= _SMALLEST_FRACTION)]
+    fractions = water_fill(contributors, chosen)
+
+    blocks = values // BLOCK
+    stops = [BLOCK * round(blocks * end) for end in itertools.accumulate(fractions.values())]
+    bounds = itertools.pairwise([0, *stops[:-1], values])
+    return [
+        pb.Share(peer=peer, start=start, stop=stop)
+        for peer, (start, stop) in zip(fractions, bounds, strict=True)
+        if stop > start
+    ]
+
+
+def length_of(shares: Sequence[pb.Share]) -> int:
+    return shares[-1].stop if shares else 0
+
+
+def fractions_of(shares: Sequence[pb.Share]) -> dict[str, float]:
+    return {share.peer: (share.stop - share.start) / length_of(shares) for share in shares}
+
+
+def traffic(contributors: int, contributes: bool, fraction: float) -> float:
+    """What a peer moves each way, in vectors."""
+    return 1 + (contributors - 2) * fraction if contributes else contributors * fraction
+
+
+def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, float]:
+    """Each candidate's fraction of the vector."""
+    fractions = dict.fromkeys((candidate.peer for candidate in candidates), 0.0)
+    if contributors <= 2 and (free := [c.peer for c in candidates if c.contributes]):
+        return fractions | dict.fromkeys(free, 1 / len(free))  # a share costs these nothing
+
+    def base(candidate: Candidate) -> float:
+        """Its time with no share."""
+        return candidate.contributes / candidate.mbps
+
+    def width(candidate: Candidate) -> float:
+        """The fraction that it reduces in each further unit of time."""
+        return candidate.mbps / (contributors - 2 if candidate.contributes else contributors)
+
+    level, volume, surface = float("inf"), 1.0, 0.0
+    for candidate in sorted(candidates, key=base):
+        if base(candidate) < level:
+            volume += base(candidate) * width(candidate)
+            surface += width(candidate)
+            level = volume / surface
+    return {c.peer: max(0.0, level - base(c)) * width(c) for c in candidates}
+
+
+def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> int:
+    """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
+    largest = max((share.stop - share.start for share in shares), default=0)
+    count = max(min(seconds / _CHUNK_SECONDS, _MOST_TIMELY_CHUNKS) / max(len(shares), 1), 2)
+    timely = max(math.ceil(largest / count), _SMALLEST_CHUNK)
+    wanted = min(timely, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
+    return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)))
+
+
+def seconds_for(
+    shares: Sequence[pb.Share], contributors: int, candidates: Sequence[Candidate], megabits: float
+) -> float:
+    """What the slowest of the candidates' links needs for a vector of this size."""
+    fractions = fractions_of(shares)
+    return max(megabits * traffic(contributors, c.contributes, fractions.get(c.peer, 0.0)) / c.mbps for c in candidates)

@@ -1,0 +1,1 @@
+"""Who is in the swarm: joining it, and the leader's lists of peers and trainers."""

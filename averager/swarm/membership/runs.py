@@ -1,0 +1,145 @@
+"""The leader's register of trainers: unique names, seniority, and runs that clean departures have ended."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from averager import limits
+from averager.swarm.membership.roster import Roster, Seat
+from averager.swarm.state.peers import is_dialable
+from averager.wire import pb
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A trainer: what it reports, what the leader has made of it, and where it is."""
+
+    trainer: pb.Trainer
+    standing: pb.Standing
+    host: Seat
+    offers: dict[str, pb.Offer] = field(default_factory=dict)  # by key
+    at_head: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.standing.trainer
+
+    @property
+    def name(self) -> str:
+        return self.standing.name
+
+    def refuse(self, key: str, fault: pb.Fault.ValueType, reason: str) -> None:
+        offer = self.offers.pop(key)
+        refusal = pb.Refusal(trainer=self.id, key=key, serial=offer.serial, fault=fault, reason=reason)
+        self.host.report.offers.remove(offer)
+        self.host.send(pb.Order(refusal=refusal))
+
+
+@dataclass(slots=True)
+class Run:
+    name: str
+    entries: list[Entry]  # the longest-standing first
+
+    @property
+    def min_trainers(self) -> int:
+        return max(entry.trainer.min_trainers for entry in self.entries)
+
+    @property
+    def patience_seconds(self) -> float:
+        return max(entry.trainer.patience_seconds for entry in self.entries)
+
+
+class Register:
+    def __init__(self, roster: Roster, annotate: Callable[[Run], None]) -> None:
+        """`annotate` may add to a run's standings before they are sent."""
+        self._annotate = annotate
+        self._roster = roster
+        self._standings: dict[str, pb.Standing] = {}
+
+    def runs(self) -> dict[str, Run]:
+        """Groups the reported trainers by run, admitting newcomers and releasing those that leave."""
+        # After a server's restart a trainer shows on the old peer and on the new. The later one has it.
+        everyone = {e.id: e for follower in self._roster.followers.values() for e in self._entries(follower)}
+        runs = {}
+        for name, entries in self._group(everyone).items():
+            self._admit(entries)
+            staying = [entry for entry in entries if not entry.trainer.leaving]
+            run = Run(name, sorted(staying, key=lambda entry: (entry.standing.seniority, entry.id)))
+            self._release([entry for entry in entries if entry.trainer.leaving], run)
+            if staying:
+                runs[name] = run
+        self._standings = {entry.id: entry.standing for entry in everyone.values()}
+        for run in runs.values():
+            self._annotate(run)
+        for entry in everyone.values():
+            _tell(entry)
+        return runs
+
+    def _group(self, everyone: dict[str, Entry]) -> dict[str, list[Entry]]:
+        """By run. Where there is no room, those that have a place keep it."""
+        grouped: dict[str, list[Entry]] = {}
+        placed = 0
+        for entry in sorted(everyone.values(), key=lambda entry: not entry.standing.seniority):
+            if placed < limits.TRAINERS and (entry.trainer.run in grouped or len(grouped) < limits.RUNS):
+                grouped.setdefault(entry.trainer.run, []).append(entry)
+                placed += 1
+                continue
+            reason = f"The swarm is full: it takes {limits.RUNS} runs and {limits.TRAINERS:,} trainers."
+            entry.standing.released = entry.trainer.leaving
+            for key in list(entry.offers):
+                entry.refuse(key, pb.FAULT_PEER, reason)
+        return grouped
+
+    def _entries(self, follower: Seat) -> list[Entry]:
+        entries = {
+            trainer.id: Entry(trainer, self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id), follower)
+            for trainer in follower.report.trainers
+        }
+        for offer in follower.report.offers:
+            if entry := entries.get(offer.trainer):
+                entry.offers[offer.key] = offer
+        if len(follower.standings) > len(entries):
+            follower.standings = {known: told for known, told in follower.standings.items() if known in entries}
+        return list(entries.values())
+
+    def _admit(self, entries: list[Entry]) -> None:
+        new = [entry for entry in entries if not entry.standing.seniority]
+        if not new:
+            return
+        names = {entry.name for entry in entries}
+        seniority = max(max(entry.trainer.seniority, entry.standing.seniority) for entry in entries)
+        # Those that an earlier leader admitted go first, and keep what it gave them.
+        for entry in sorted(new, key=lambda entry: (not entry.trainer.seniority, entry.trainer.seniority)):
+            wish, standing = entry.trainer.name, entry.standing
+            choices = itertools.chain([wish], (f"{wish}-{number}" for number in itertools.count(2)))
+            standing.name = next(name for name in choices if name not in names)
+            names.add(standing.name)
+            standing.seniority = entry.trainer.seniority or (seniority := limits.after(seniority))
+            standing.deserted_by = entry.trainer.deserted_by
+        if any(not entry.trainer.seniority for entry in new):
+            _mark_deserted(entries, by="")
+
+    def _release(self, leaving: list[Entry], run: Run) -> None:
+        viable = bool(run.entries) and len(run.entries) >= run.min_trainers and self._has_successor()
+        for entry in leaving:
+            if not entry.standing.released and not viable:
+                _mark_deserted(run.entries, by=entry.name)
+            entry.standing.released = True
+        if viable:
+            _mark_deserted(run.entries, by="")
+
+    def _has_successor(self) -> bool:
+        followers = self._roster.followers.values()
+        return any(is_dialable(follower.info) and not follower.report.leaving for follower in followers)
+
+
+def _mark_deserted(entries: list[Entry], by: str) -> None:
+    for entry in entries:
+        entry.standing.deserted_by = by
+
+
+def _tell(entry: Entry) -> None:
+    if entry.host.standings.get(entry.id) != entry.standing:
+        order = pb.Order(standing=entry.standing)
+        entry.host.standings[entry.id] = order.standing
+        entry.host.send(order)

@@ -1,0 +1,1 @@
+"""How the leader starts, plans and ends rounds."""

@@ -1,0 +1,214 @@
+"""The leader's open attempts, and the rule that ends them.
+
+Commit when every surviving contributor has staged, or when anyone has seen the attempt committed. Abort when a
+survivor has failed, or when a peer is gone and a survivor still lacks chunks. The rule is the same for a
+leader's own attempts and for those that it adopts from an earlier one.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from averager import limits
+from averager.swarm.links.evidence import Evidence
+from averager.swarm.links.penalties import Penalties
+from averager.swarm.links.speeds import Speeds
+from averager.swarm.links.stragglers import find_crawler
+from averager.swarm.membership.roster import Roster
+from averager.swarm.planning.statistics import Statistics
+from averager.swarm.state.peers import View
+from averager.wire import pb
+from averager.wire.clipping import find_liar
+
+
+@dataclass(slots=True)
+class Attempt:
+    plan: pb.Plan
+    opened_at: float
+    adopted: bool
+    eligible: frozenset[str] = frozenset()  # the peers that could have had a share
+    holders: set[str] = field(default_factory=set)  # followers that have the plan
+    contributors: list[str] = field(init=False)
+    reducers: list[str] = field(init=False)
+    participants: list[str] = field(init=False)
+    crawl_tolerated: bool = False
+
+    def __post_init__(self) -> None:
+        self.contributors = list(dict.fromkeys(c.peer for c in self.plan.contributions))
+        self.reducers = [share.peer for share in self.plan.shares]
+        self.participants = list(dict.fromkeys([*self.contributors, *self.reducers]))
+
+
+class Attempts:
+    def __init__(
+        self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics
+    ) -> None:
+        self._speeds = speeds
+        self._statistics = statistics
+        self._view = view
+        self._roster = roster
+        self._penalties = penalties
+        self.open: dict[str, Attempt] = {}
+        self._started: dict[int, int] = {}  # how many this leader has started in each of its terms
+        self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts
+
+    def start(self, plan: pb.Plan, eligible: frozenset[str]) -> None:
+        view = self._view
+        count = self._started[view.term] = self._started.get(view.term, 0) + 1
+        plan.attempt = f"{view.term}.{count}.{view.me.id}"
+        attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False, eligible=eligible)
+        attempt.holders.update(attempt.participants)
+        if aborted := self._aborted.pop((plan.run, plan.key), None):
+            _count_failure(aborted, plan)
+        self._statistics.planned(plan)
+        self._roster.tell_changes()  # a plan may name peers that have only just come
+        order = pb.Order(plan=plan)
+        for peer in attempt.participants:
+            self._roster.followers[peer].send(order)
+
+    def adopt(self, peer: str, plans: list[pb.Plan]) -> None:
+        """Takes note of exactly the attempts that an arriving peer holds."""
+        for attempt in self.open.values():
+            attempt.holders.discard(peer)
+        for plan in plans:
+            self.open.setdefault(plan.attempt, Attempt(plan, self._view.now, adopted=True)).holders.add(peer)
+
+    def judge(self) -> None:
+        for attempt in list(self.open.values()):
+            attempt.holders.intersection_update(self._roster.followers)
+            if (verdict := self._verdict(attempt)) is not None:
+                self._end(attempt, verdict)
+
+    def abort_own(self, reason: str) -> None:
+        for attempt in list(self.open.values()):
+            if not attempt.adopted:
+                self._end(attempt, pb.Verdict(reason=reason))
+
+    def cut_short_crawl(self, attempt: Attempt, patience_seconds: float, can_spare: Callable[[str], bool]) -> None:
+        view = self._view
+        if attempt.crawl_tolerated or not view.reached(attempt.opened_at + 3 * view.heartbeat_seconds):
+            return
+        crawl = find_crawler(self._flows(attempt), max(patience_seconds, view.silence_seconds))
+        if crawl is None or crawl.peer not in attempt.participants or not can_spare(crawl.peer):
+            return
+        attempt.crawl_tolerated = self._penalties.tolerates_crawl(crawl.peer, crawl.seconds_left)
+        if not attempt.crawl_tolerated:
+            self._end(attempt, pb.Verdict(reason=self._penalties.why_benched(crawl.peer) or ""))
+
+    def aborted(self, run: str, key: str, round_number: int) -> pb.Plan | None:
+        """The attempt that a round would retry. Offers cannot tell: a peer that was away brings old failures."""
+        plan = self._aborted.get((run, key))
+        return plan if plan and plan.round >= round_number else None
+
+    def unstaged(self, attempt: Attempt) -> list[str]:
+        staged = {peer for peer, progress in self._progress(attempt).items() if progress.stage == pb.STAGE_STAGED}
+        return [peer for peer in attempt.contributors if peer not in staged]
+
+    def _verdict(self, attempt: Attempt) -> pb.Verdict | None:
+        view = self._view
+        if attempt.adopted and view.ledger.has_committed(attempt.plan):
+            return pb.Verdict(commit=True)
+        if attempt.adopted and self._was_own(attempt.plan):
+            return pb.Verdict(reason="it was aborted while this peer was away")
+        if (failure := self._failure(attempt)) is not None:
+            return pb.Verdict(reason=failure)
+
+        absent = [peer for peer in attempt.participants if peer not in attempt.holders]
+        if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
+            return None
+        if self._survivors_have_staged(attempt):
+            return self._audit(attempt) if attempt.plan.reduction == pb.REDUCTION_CLIPPED else pb.Verdict(commit=True)
+        return pb.Verdict(reason=f"{view.name_of(absent[0])} is gone") if absent else None
+
+    def _survivors_have_staged(self, attempt: Attempt) -> bool:
+        survivors = attempt.holders.intersection(attempt.contributors)
+        return bool(survivors) and survivors.isdisjoint(self.unstaged(attempt))
+
+    def _audit(self, attempt: Attempt) -> pb.Verdict | None:
+        """Caps rest on the norms that were claimed, so the surviving reducers have to bear those out."""
+        progress, reducers = self._progress(attempt), attempt.holders.intersection(attempt.reducers)
+        if not all(peer in progress and progress[peer].norms for peer in reducers):
+            return None
+        if (found := find_liar(attempt.plan, {peer: progress[peer].norms for peer in sorted(reducers)})) is None:
+            return pb.Verdict(commit=True)
+        liar, witness = found
+        reason = (
+            f"the values of trainer {liar.name!r} are larger than it said, according to {self._view.name_of(witness)}"
+        )
+        self._penalties.sent_garbage(liar.peer, witness, reason)
+        return pb.Verdict(reason=reason)
+
+    def _blame(self, attempt: Attempt, peer: str, progress: pb.Progress) -> str:
+        """A peer can only speak of streams that it was one end of."""
+        name_of, reason = self._view.name_of, progress.reason
+        sender, reducer = progress.bad_sender, progress.bad_reducer
+        if sender in attempt.contributors and (peer == sender or peer in attempt.reducers):
+            accuser = progress.reducer if peer == sender and progress.reducer in attempt.reducers else peer
+            complaint = f"could not be used at {name_of(accuser)}: {reason}"
+            self._penalties.sent_garbage(sender, accuser, f"its chunks {complaint}")
+            return f"the chunks of {name_of(sender)} {complaint}"
+        if reducer in attempt.reducers:
+            self._penalties.link_broke(reducer, reducer)
+            if peer != reducer:  # one that finds fault with two reducers is the likelier culprit
+                self._penalties.link_broke(peer, reducer)
+            return f"the mean from {name_of(reducer)} could not be used at {name_of(peer)}: {reason}"
+        if progress.reducer in attempt.reducers and not attempt.adopted:
+            self._penalties.link_broke(peer, progress.reducer)
+        return f"at {name_of(peer)}, {reason}"
+
+    def _failure(self, attempt: Attempt) -> str | None:
+        view = self._view
+        for peer, progress in self._progress(attempt).items():
+            if progress.stage == pb.STAGE_FAILED:
+                return self._blame(attempt, peer, progress)
+        for peer in attempt.contributors:
+            if peer in self._roster.followers and peer not in attempt.holders:
+                return f"{view.name_of(peer)} does not hold it"
+        return None
+
+    def _may_still_come(self, peer: str, attempt: Attempt) -> bool:
+        """It may bring word of a commit or of an abort, so nothing is decided without it."""
+        view, written_off_at = self._view, self._roster.written_off_at.get(peer, -float("inf"))
+        if peer in self._roster.followers or written_off_at >= attempt.opened_at - view.silence_seconds:
+            return False
+        return not view.reached(attempt.opened_at + view.silence_seconds)
+
+    def _was_own(self, plan: pb.Plan) -> bool:
+        return any(plan.attempt.startswith(f"{term}.") for term in self._started) and plan.attempt.endswith(
+            f".{self._view.me.id}"
+        )
+
+    def _progress(self, attempt: Attempt) -> dict[str, pb.Progress]:
+        followers, attempt_id = self._roster.followers, attempt.plan.attempt
+        holders = (peer for peer in attempt.participants if peer in attempt.holders)
+        return {peer: found for peer in holders if (found := followers[peer].progress(attempt_id)) is not None}
+
+    def _flows(self, attempt: Attempt) -> dict[str, Iterable[pb.Flow]]:
+        return {peer: progress.flows for peer, progress in self._progress(attempt).items()}
+
+    def _end(self, attempt: Attempt, verdict: pb.Verdict) -> None:
+        plan = attempt.plan
+        del self.open[plan.attempt]
+        if verdict.commit:
+            self._view.ledger.record(plan)
+            self._statistics.committed(plan)
+            if not attempt.adopted:
+                self._speeds.keep_only(self._roster.followers)
+                self._speeds.observe(
+                    Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._view.now)
+                )
+        else:
+            self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
+            text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
+            self._view.failures.append((self._view.now, text))  # its trainers' own peers log it
+        verdict.attempt = plan.attempt
+        order = pb.Order(verdict=verdict)
+        for peer in attempt.participants:
+            if peer in attempt.holders:
+                self._roster.followers[peer].send(order)
+
+
+def _count_failure(aborted: pb.Plan, retry: pb.Plan) -> None:
+    """A retry can be planned before the offers' peers have heard of the abort."""
+    failures = {(c.trainer, c.serial): limits.after(c.failures, limits.FAILURES) for c in aborted.contributions}
+    for contribution in retry.contributions:
+        contribution.failures = max(contribution.failures, failures.get((contribution.trainer, contribution.serial), 0))

@@ -1,0 +1,58 @@
+"""Names, numbers and hints as people read them."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_NAMES = 5
+
+
+def printable(text: str) -> str:
+    """Spells out what could move a cursor, forge a log line or reverse the text beside it."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{number(count)} {unit}"
+        count /= 1000
+    return f"{number(count)} TB"
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 1:
+        return f"{number(seconds * 1000)} ms"
+    if seconds < 120:
+        return f"{number(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{number(seconds / 3600)} h"
+
+
+def percent(fraction: float) -> str:
+    """With a decimal where it is small, since PowerSGD often sends under one percent."""
+    return f"{round(100 * fraction, 3):.2g}%" if fraction < 0.1 else f"{fraction:.0%}"
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the valid choice nearest to a mistyped word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:]}."
+
+
+def list_names(names: Iterable[str]) -> str:
+    """Quoted, so that a volunteer's name stays plain text."""
+    quoted, most = [repr(name) for name in names], _MOST_NAMES
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")

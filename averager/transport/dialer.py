@@ -1,0 +1,148 @@
+"""Outgoing connections, and greetings whose failure says what to mend."""
+
+import asyncio
+import os
+import socket
+import ssl
+
+import grpc
+
+from averager.config.address import parse_address
+from averager.config.values import parse_switch
+from averager.errors import ConfigError, ProtocolError
+from averager.identity import fold
+from averager.security.credentials import ANY_MEMBER, Credentials
+from averager.swarm.membership.contacts import Answer, Cause, Trouble
+from averager.swarm.state.peers import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, revoked_reason
+from averager.transport import options
+from averager.transport.streams import REFUSALS, StreamClosed, unary
+from averager.wire import pb
+from averager.wire.checks import check_greeting
+
+_SAME_SECRET = "Give every peer and trainer the same one, or an invite made with it, in AVERAGER_SECRET"
+
+
+class Dialer:
+    def __init__(self, credentials: Credentials | None) -> None:
+        self._credentials = credentials
+        # Left to itself, gRPC sends even loopback traffic to whatever `http_proxy` names.
+        use_proxy = parse_switch(os.environ.get("AVERAGER_USE_PROXY") or False, "AVERAGER_USE_PROXY")
+        self._options: list[tuple[str, int | str]] = [
+            *options.CHANNEL,
+            ("grpc.enable_http_proxy", int(use_proxy)),
+        ]
+
+    def channel(self, address: str, peer: str = "") -> grpc.aio.Channel:
+        """A connection of its own, which the caller closes. With `peer`, only one with a right to that id will do."""
+        target = f"dns:///{address}"  # a bare "unix:7700" would be read as a scheme
+        if (own := self._credentials) is None:
+            return grpc.aio.insecure_channel(target, self._options)
+        override = "grpc.ssl_target_name_override", own.server_name(peer) if peer else ANY_MEMBER
+        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*own.in_pem()), [*self._options, override])
+
+    async def greet(self, address: str, greeting: pb.Greeting | None, timeout_seconds: float) -> Answer:
+        """On a fresh connection, so that no earlier failure's backoff stands in for an answer."""
+        if self._credentials and (reason := self._credentials.lapse()):
+            return Trouble(Cause.INVITE, reason)
+        greeting = greeting or bare_greeting()
+        if self._credentials and not greeting.callee:
+            timeout_seconds *= 2  # it takes two connections
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                return await self._greet(address, greeting)
+        except TimeoutError:
+            return Trouble(Cause.PORT, f"no answer in {timeout_seconds:g} s (a firewall, NAT, or a frozen peer)")
+
+    async def _greet(self, address: str, greeting: pb.Greeting) -> Answer:
+        try:
+            answer = await self._proven_answer(address, greeting)
+        except StreamClosed as error:
+            if error.code == grpc.StatusCode.UNIMPLEMENTED:
+                return Trouble(Cause.VERSION, "the gRPC server there does not speak Averager's protocol version 1")
+            if error.code in REFUSALS:
+                return Trouble(Cause.PORT, f"it refuses this side's greeting: {error}")
+            trouble = await self._diagnose(address) or await self._diagnose_no_secret(address)
+            return trouble or Trouble(Cause.PORT, "it is starting, stopping, or not a peer of this swarm")
+        return version_trouble(answer) or self._own_revocation(answer) or _flaw(answer) or answer
+
+    async def _proven_answer(self, address: str, greeting: pb.Greeting) -> pb.Greeting:
+        """gRPC shows a client nothing of the server's certificate. It can only demand a name, once it knows which."""
+        if (own := self._credentials) is None:
+            return await self._ask(address, greeting)
+        claimed = greeting.callee or (await self._ask(address, bare_greeting())).peer.id
+        answer = await self._ask(address, greeting, claimed)
+        if answer.peer.id and not (claimed and own.server_name(answer.peer.id) == own.server_name(claimed)):
+            raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "it is not who it says")
+        return answer
+
+    async def _ask(self, address: str, greeting: pb.Greeting, peer: str = "") -> pb.Greeting:
+        async with self.channel(address, peer) as channel:
+            return await unary(channel, "PeerService/Greet", greeting, pb.Greeting)
+
+    def _own_revocation(self, answer: pb.Greeting) -> Trouble | None:
+        own = self._credentials
+        if own and own.invite and any(r.name == fold(own.invite) and own.is_genuine(r) for r in answer.revocations):
+            return Trouble(Cause.INVITE, revoked_reason(own.invite), tuple(answer.revocations))
+        return None
+
+    async def _diagnose(self, address: str) -> Trouble | None:
+        """gRPC says little more than "socket closed", so this takes the same steps by hand."""
+        try:
+            host, port = parse_address(address)
+            _, writer = await asyncio.open_connection(host, port)
+        except (socket.gaierror, UnicodeError, ConfigError):
+            return Trouble(Cause.NAME, "its host name does not resolve")
+        except OSError as error:
+            refused = isinstance(error, ConnectionRefusedError) or error.errno is None
+            why = "nothing listens on that port" if refused else os.strerror(error.errno or 0).lower()
+            return Trouble(Cause.PORT, why)
+        try:
+            return await self._diagnose_secret(writer)
+        finally:
+            writer.transport.abort()
+
+    async def _diagnose_secret(self, writer: asyncio.StreamWriter) -> Trouble | None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.set_alpn_protocols(["h2"])
+        if self._credentials:
+            context.load_verify_locations(cadata=self._credentials.in_pem()[0].decode())
+        try:
+            await writer.start_tls(context, server_hostname=ANY_MEMBER)
+        except ssl.SSLCertVerificationError:
+            problem = "its secret differs from this one" if self._credentials else "it needs a secret, and none is set"
+            return Trouble(Cause.SECRET, f"{problem}. {_SAME_SECRET}")
+        except OSError:
+            pass
+        return None
+
+    async def _diagnose_no_secret(self, address: str) -> Trouble | None:
+        """A peer without TLS mostly just resets a handshake, so only a greeting in the clear tells. It is empty."""
+        if self._credentials is None:
+            return None
+        try:
+            await Dialer(None)._ask(address, pb.Greeting())
+        except StreamClosed:
+            return None
+        return Trouble(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
+
+
+def bare_greeting(callee: str = "") -> pb.Greeting:
+    return pb.Greeting(version=PROTOCOL_VERSION, oldest_version=OLDEST_PROTOCOL_VERSION, callee=callee)
+
+
+def _flaw(answer: pb.Greeting) -> Trouble | None:
+    try:
+        check_greeting(answer)
+    except ProtocolError as error:
+        return Trouble(Cause.PORT, f"its answer is malformed: {error}")
+    return None if answer.peer.id else Trouble(Cause.PORT, "it does not say who it is")
+
+
+def version_trouble(greeting: pb.Greeting) -> Trouble | None:
+    if greeting.version >= OLDEST_PROTOCOL_VERSION and greeting.oldest_version <= PROTOCOL_VERSION:
+        return None
+    return Trouble(
+        Cause.VERSION,
+        f"it speaks protocol versions {greeting.oldest_version} to {greeting.version}, and this side "
+        f"{OLDEST_PROTOCOL_VERSION} to {PROTOCOL_VERSION}. Upgrade the older one",
+    )

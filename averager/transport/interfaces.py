@@ -1,0 +1,63 @@
+"""Which of this machine's addresses to listen on, and which to tell others."""
+
+import errno
+import socket
+from collections.abc import Sequence
+
+import ifaddr
+
+from averager.config.address import Address, as_ip
+from averager.errors import ConfigError
+
+_LOOPBACK = "127.0.0.1"
+
+
+def choose_listen(join: Sequence[Address], advertise: Address | None) -> Address:
+    """A free port on the interface that reaches `join`."""
+    remote = [address for address in join if not address.is_loopback]
+    if not remote and (advertise is None or advertise.is_loopback):
+        return Address("::1" if any(address.host == "::1" for address in join) else _LOOPBACK, 0)
+    return Address(_source_towards(remote) or "0.0.0.0", 0)
+
+
+def choose_advertise(listening: Address, advertise: Address | None, join: Sequence[Address]) -> Address:
+    if advertise is not None:
+        return Address(advertise.host, advertise.port or listening.port)
+    if not listening.is_wildcard:
+        return listening
+    host = _source_towards([address for address in join if not address.is_loopback]) or _first_interface()
+    return Address(host, listening.port)
+
+
+def check_port(address: Address) -> None:
+    """Binds the port once, because gRPC would not say why it cannot."""
+    try:
+        family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(target, family=family).close()
+    except OSError as error:
+        advice = {
+            errno.EADDRINUSE: "the port is taken. Stop what holds it, or choose another (0 picks a free one)",
+            errno.EADDRNOTAVAIL: "this machine has no such address. Listen on 0.0.0.0, and advertise that one",
+            errno.EACCES: "this user may not open that port. Choose one above 1023",
+        }
+        raise ConfigError(f"Cannot listen on {address}: {advice.get(error.errno or 0, error.strerror)}.") from None
+
+
+def _source_towards(destinations: Sequence[Address]) -> str | None:
+    for host, port in destinations:
+        try:
+            family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # only asks the routing table: nothing is sent
+                source: str = probe.getsockname()[0]
+        except OSError:
+            continue
+        if not Address(source, 0).is_loopback:
+            return source
+    return None
+
+
+def _first_interface() -> str:
+    hosts = (ip.ip for adapter in ifaddr.get_adapters() for ip in adapter.ips if isinstance(ip.ip, str))
+    usable = (host for host in hosts if (ip := as_ip(host)) and not (ip.is_loopback or ip.is_link_local))
+    return next(usable, _LOOPBACK)

@@ -1,0 +1,71 @@
+"""A gRPC server with the standard health and reflection services."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from averager.config.address import Address
+from averager.errors import ConfigError
+from averager.security.credentials import Credentials
+from averager.security.gate import Caller, Context, Gate
+from averager.transport import options
+from averager.transport.interfaces import check_port
+from averager.transport.streams import Stream
+from averager.v1 import peer_pb2, trainer_pb2
+
+# Each method of a service is one of these, and parses its own messages: gRPC would only log one that it cannot.
+Method = Callable[[Stream, Caller], Awaitable[None]]
+
+_SERVICES = (
+    peer_pb2.DESCRIPTOR.services_by_name["PeerService"],
+    trainer_pb2.DESCRIPTOR.services_by_name["TrainerService"],
+)
+
+
+class Server:
+    def __init__(self, listen: Address, credentials: Credentials | None) -> None:
+        """Binds at once, so that the port is known before anything is served."""
+        check_port(listen)
+        self.gate = Gate(credentials)
+        self._server = grpc.aio.server(options=options.SERVER)
+        self._health = health.aio.HealthServicer()
+        try:
+            self.address = Address(listen.host, self._bind(str(listen), credentials))
+        except RuntimeError:
+            raise ConfigError(f"Cannot listen on {listen}: the port is taken.") from None
+
+    async def start(self, peer_service: object, trainer_service: object) -> None:
+        names = [service.full_name for service in _SERVICES]
+        self._server.add_generic_rpc_handlers(list(map(self._handlers, _SERVICES, (peer_service, trainer_service))))
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        for name in names:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_seconds)
+
+    def _handlers(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+        handlers = {method.name: self._handler(method, getattr(servicer, method.name)) for method in service.methods}
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    def _handler(self, method: MethodDescriptor, serve: Method) -> "grpc.RpcMethodHandler[Any, Any]":
+        """On the wire a unary call is a stream of one message."""
+        is_greeting = method.name == "Greet"  # which is how a volunteer learns of their revocation
+
+        async def handle(_: object, context: Context) -> None:
+            await self.gate.admit(context, lambda caller: serve(Stream(context), caller), even_revoked=is_greeting)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    def _bind(self, target: str, own: Credentials | None) -> int:
+        if own is None:
+            return self._server.add_insecure_port(target)
+        authority, key, certificate = own.in_pem()
+        return self._server.add_secure_port(target, grpc.ssl_server_credentials([(key, certificate)], authority, True))

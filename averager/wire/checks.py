@@ -1,0 +1,244 @@
+"""What a message from another process must satisfy before any state machine sees it.
+
+Fields that this release does not know pass, since a later one may send them. They count towards the sizes.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from averager import limits
+from averager.config.address import parse_destination
+from averager.errors import ConfigError, OverLimit, ProtocolError
+from averager.identity import invite_of, may_speak_for, name_prefix
+from averager.swarm.links.shares import MOST_CHUNKS, MOST_REDUCERS
+from averager.wire import pb
+from averager.wire.vector import BLOCK, LARGEST_CHUNK, VALUE_BYTES
+
+_MOST_STEP_SAMPLES = 2**44
+_LONGEST_TEXT = 4096
+_LARGEST_LINE_BYTES = 4096  # of what describes one peer, trainer or commit
+_LARGEST_OFFER_BYTES = 2**19
+_LONGEST_NAME = 2 * limits.NAME_CHARACTERS  # a name gains its invite's, and a number on a clash
+
+
+def check_greeting(greeting: pb.Greeting) -> None:
+    if greeting.HasField("peer"):
+        _check_peer(greeting.peer)
+    if greeting.HasField("leadership"):
+        _check_leadership(greeting.leadership)
+
+
+def check_notice(notice: pb.Notice, sender: str) -> None:
+    """`sender` is the id that the stream's `Hello` gave."""
+    match notice.WhichOneof("kind"):
+        case "hello":
+            _check_hello(notice.hello)
+        case "report":
+            _check_report(notice.report, sender)
+        case "rival":
+            _check_leadership(notice.rival)
+
+
+def check_order(order: pb.Order) -> None:
+    match order.WhichOneof("kind"):
+        case "roster":
+            _check_roster(order.roster)
+        case "plan":
+            check_plan(order.plan)
+        case "redirect":
+            _check_leadership(order.redirect)
+        case "standing":
+            _at_most(len(order.standing.name + order.standing.deserted_by), 3 * _LONGEST_NAME, "characters in names")
+            _counts(order.standing.seniority)
+        case "wish":
+            check_wish(order.wish)
+
+
+def check_newcomer(trainer: pb.Trainer) -> None:
+    """With room for all that is added later, or its peer would be hung up on for reporting it."""
+    _check_trainer(trainer)
+    _at_most(trainer.ByteSize(), _LARGEST_LINE_BYTES // 2, "bytes that describe a trainer")
+    _at_most(len(trainer.name), _LONGEST_NAME - 64, "characters in a name")
+
+
+def check_activity(activity: pb.Activity) -> None:
+    _at_most(activity.ByteSize(), 256, "bytes in an account of activity")
+
+
+def check_silence(seconds: float) -> None:
+    _require(limits.SILENCE_SECONDS[0] <= seconds <= limits.SILENCE_SECONDS[1], "the silence limit is out of range")
+
+
+def check_key(key: str) -> None:
+    _at_most(len(key), limits.NAME_CHARACTERS, "characters in a key")
+
+
+def check_training(training: pb.Training) -> None:
+    _at_most(training.ByteSize(), 256, "bytes in an advertisement")
+    _check_history(training.history)
+
+
+def check_wish(wish: pb.StateRequest) -> None:
+    _at_most(wish.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a wish")
+    _require(wish.hops < 2**16, "a wish has come too far")
+
+
+def check_offer(offer: pb.Offer) -> None:
+    _at_most(offer.ByteSize(), _LARGEST_OFFER_BYTES, "bytes in an offer")
+    check_key(offer.key)
+    _require(
+        0 <= offer.state <= pb.OFFER_STATE_SKIPPING and offer.failures <= limits.FAILURES,
+        "an offer is in no known state",
+    )
+    if offer.state == pb.OFFER_STATE_SKIPPING:
+        return
+    _check_vector(offer.values, offer.exact_values, offer.wire_dtype, offer)
+    _check_amounts(offer.weight, offer.norm)
+    if offer.HasField("step"):
+        _at_most(offer.weight, _MOST_STEP_SAMPLES, "samples in a step")
+        _check_history(offer.step.history)
+
+
+def check_plan(plan: pb.Plan) -> None:
+    _at_most(len(plan.contributions), limits.TRAINERS, "trainers in a round")
+    _at_most(len(plan.shares), MOST_REDUCERS, "reducers in a round")
+    _at_most(max(len(plan.key), len(plan.run), len(plan.attempt)), limits.NAME_CHARACTERS, "characters in a name")
+    _counts(plan.round)
+    for contribution in plan.contributions:
+        _check_amounts(contribution.weight, contribution.norm)
+        _at_most(contribution.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a contribution's line")
+        is_sound = contribution.wire_dtype in VALUE_BYTES and contribution.failures <= limits.FAILURES
+        _require(is_sound and 0 <= contribution.factor <= 1, "a contribution's dtype or factor is out of range")
+    _require(any(contribution.weight for contribution in plan.contributions), "a plan has no weight")
+    _require(_is_unique([c.trainer for c in plan.contributions]), "a plan names a trainer twice")
+    _check_shares(plan)
+    if plan.HasField("step"):
+        _check_history(plan.step.history)
+
+
+def check_ledger(ledger: Iterable[pb.Counted]) -> None:
+    for entry in ledger:
+        _at_most(entry.ByteSize(), _LARGEST_LINE_BYTES // 4, "bytes in a ledger's line")
+        _counts(entry.round)
+
+
+def _check_hello(hello: pb.Hello) -> None:
+    _check_peer(hello.peer)
+    _at_most(hello.peer.ByteSize(), _LARGEST_LINE_BYTES // 2, "bytes that describe a peer")  # the leader adds to it
+    _require(not hello.carrier or may_speak_for(hello.carrier, hello.peer.id), "a volunteer carries another's stream")
+    _counts(hello.term)
+    _at_most(len(hello.plans), limits.ATTEMPTS_A_PEER, "open attempts")
+    for plan in hello.plans:
+        check_plan(plan)
+    check_ledger(hello.ledger)
+    _check_report(hello.report, hello.peer.id)
+
+
+def _check_report(report: pb.Report, sender: str) -> None:
+    _at_most(len(report.trainers), limits.TRAINERS_A_PEER, "trainers on a peer")
+    _at_most(len(report.offers), limits.OFFERS_A_PEER, "offers on a peer")
+    for trainer in report.trainers:
+        _check_trainer(trainer)
+        _require(may_speak_for(sender, trainer.id), "a volunteer's peer hosts another's trainer")
+    for offer in report.offers:
+        check_offer(offer)
+    _require(_is_unique([(offer.trainer, offer.key) for offer in report.offers]), "a trainer has two offers on a key")
+    for progress in report.attempts:
+        _at_most(len(progress.reason), _LONGEST_TEXT, "characters in a reason")
+        is_sound = all(0 <= flow.fraction <= 1 and 0 <= flow.seconds < math.inf for flow in progress.flows)
+        _require(is_sound and all(norm >= 0 for norm in progress.norms), "a measurement is out of range")
+    check_ledger(report.ledger)
+
+
+def _check_trainer(trainer: pb.Trainer) -> None:
+    _check_member(trainer)
+    _at_most(len(trainer.run), limits.NAME_CHARACTERS, "characters in a run's name")
+    _require(trainer.min_trainers > 0 and trainer.patience_seconds >= 0, "min_trainers or patience is out of range")
+    _at_most(len(trainer.deserted_by), _LONGEST_NAME + 16, "characters in a name")
+    _counts(trainer.seniority)
+    if trainer.HasField("training"):
+        check_training(trainer.training)
+
+
+def _check_roster(roster: pb.Roster) -> None:
+    _at_most(len(roster.peers), limits.PEERS, "peers")
+    check_silence(roster.silence_seconds)
+    _check_leadership(roster.leadership)
+    for peer in roster.peers:
+        _check_peer(peer)
+
+
+def _check_leadership(leadership: pb.Leadership) -> None:
+    _check_peer(leadership.leader)
+    _counts(leadership.term)
+
+
+def _check_peer(peer: pb.PeerInfo) -> None:
+    _check_member(peer)
+    least, most = limits.BANDWIDTH_MBPS
+    _require(peer.bandwidth_mbps == 0 or least <= peer.bandwidth_mbps <= most, "a bandwidth is out of range")
+    _require(bool(peer.address) or peer.reachability == pb.REACHABILITY_OUTBOUND_ONLY, "a peer has no address")
+    _require(not peer.address or _is_canonical(peer.address), "a peer's address is not HOST:PORT")
+
+
+@functools.lru_cache(maxsize=2 * limits.PEERS)
+def _is_canonical(address: str) -> bool:
+    try:
+        return str(parse_destination(address, "address")) == address
+    except ConfigError:
+        return False
+
+
+def _check_member(member: pb.PeerInfo | pb.Trainer) -> None:
+    _at_most(member.ByteSize(), _LARGEST_LINE_BYTES, "bytes that describe a peer or trainer")
+    _at_most(len(member.name), _LONGEST_NAME, "characters in a name")
+    _require(0 < len(member.id) <= limits.NAME_CHARACTERS // 2, "an id is missing or too long")
+    _require(member.name.startswith(name_prefix(invite_of(member.id))), "a volunteer goes by another's name")
+
+
+def _check_shares(plan: pb.Plan) -> None:
+    bounds = [0, *(share.stop for share in plan.shares)]
+    spans = [(share.start, share.stop) for share in plan.shares]
+    is_tiled = spans == list(itertools.pairwise(bounds)) and all(a < b and b % BLOCK == 0 for a, b in spans)
+    _require(is_tiled and _is_unique([share.peer for share in plan.shares]), "the shares do not tile the vector")
+    _check_vector(bounds[-1], plan.exact_values, plan.result_dtype, plan)
+    is_in_range = max(bounds[-1] / MOST_CHUNKS, 1) <= plan.chunk_values <= LARGEST_CHUNK
+    _require(is_in_range and plan.chunk_values % BLOCK == 0, "the size of chunks is out of range")
+
+
+def _check_vector(values: int, exact_values: int, dtype: int, kind: pb.Offer | pb.Plan) -> None:
+    _at_most(values, limits.VALUES, "values in a round")
+    _require(values % BLOCK == exact_values % BLOCK == 0 and exact_values <= values, "a vector is not whole blocks")
+    _require(dtype in VALUE_BYTES, f"{dtype} is no wire dtype")
+    _require(0 <= kind.phase <= pb.PHASE_Q, "the phase is of no known kind")
+    _require(0 <= kind.reduction <= pb.REDUCTION_MEDIAN, "the reduction is of no known kind")
+
+
+def _check_amounts(weight: float, norm: float) -> None:
+    _require(weight == 0 or 1 / limits.WEIGHT <= weight <= limits.WEIGHT, f"a weight of {weight} is out of range")
+    _require(0 <= norm < math.inf, f"a norm of {norm} is out of range")
+
+
+def _check_history(history: pb.History) -> None:
+    _counts(max(history.samples, history.step))
+    _at_most(history.ByteSize(), 64, "bytes in a history")
+
+
+def _counts(number: int) -> None:
+    _require(number <= limits.COUNT, f"a count of {number} is out of range")
+
+
+def _is_unique(items: Sequence[object]) -> bool:
+    return len(set(items)) == len(items)
+
+
+def _at_most(found: float, limit: int, what: str) -> None:
+    if found > limit:
+        raise OverLimit(f"the limit is {limit:,} {what}, found {found:,}")
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ProtocolError(complaint)

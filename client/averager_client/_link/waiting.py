@@ -1,0 +1,54 @@
+"""Blocking on the background thread's work: bounded, interruptible, and with its reason in the log."""
+
+import concurrent.futures
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from averager.errors import RoundTimeout
+from averager_client._link import background
+
+logger = logging.getLogger("averager")
+
+T = TypeVar("T")
+
+_FIRST_LOG_SECONDS = 15.0  # past the default patience, so that an ordinary wait stays quiet
+_SLICE_SECONDS = 1.0  # Ctrl-C cannot interrupt a lock on Windows
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._started_at = time.monotonic()
+        self._log_after = _FIRST_LOG_SECONDS
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def wait(self, future: concurrent.futures.Future[Any], reason: Callable[[], str]) -> bool:
+        """Returns whether the future was done in time."""
+        while not background.is_done_within(future, min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)):
+            if self.elapsed_seconds >= self.seconds:
+                return False
+            if self.elapsed_seconds > self._log_after:
+                self._log_after += min(self._log_after, 300.0)
+                logger.warning("No round yet after %d s: %s.", self.elapsed_seconds, reason().rstrip("."))
+        return True
+
+    def run(self, coroutine: Coroutine[Any, Any, T], reason: Callable[[], str]) -> T:
+        """For work that can simply be cancelled."""
+        future = background.submit(coroutine)
+        try:
+            if not self.wait(future, reason):
+                raise self.expired(reason())
+            return future.result()
+        finally:
+            future.cancel()
+
+    def expired(self, reason: str, *, maybe_counted: bool = False) -> RoundTimeout:
+        stop = "" if reason.endswith((".", "?")) else "."
+        fate = " The others may still receive a mean that holds this contribution." if maybe_counted else ""
+        message = f"No round within {self.seconds:g} s: {reason}{stop} The tensors are unchanged.{fate}"
+        return RoundTimeout(message, maybe_counted=maybe_counted)

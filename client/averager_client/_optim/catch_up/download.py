@@ -1,0 +1,53 @@
+"""One donor's answer, as the asker reads it."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from averager.errors import ProtocolError
+from averager.replica.documents import Reader
+from averager.wire import pb
+from averager_client._link import background
+from averager_client._link.waiting import Deadline
+from averager_client._rounds.trainer import Trainer
+
+logger = logging.getLogger("averager")
+
+_PROGRESS_SECONDS = 3.0
+
+
+class Download:
+    def __init__(self, trainer: Trainer, wish: pb.StateRequest, largest_bytes: int) -> None:
+        wish.ticket = secrets.token_hex(16)
+        self._donor = wish.donor.name
+        self._timeout_seconds = trainer.timeout_seconds
+        self._deadline = Deadline(trainer.timeout_seconds)
+        self._reader = Reader(self._more, largest_bytes)
+        self._shown_at = time.monotonic()
+        self._pipe = background.run(trainer.attachment.take(wish))
+
+    def documents(self) -> Iterator[dict[str, Any]]:
+        """Each is whole and matches its hash. Raises `ProtocolError` if the answer breaks off."""
+        while True:
+            document = self._reader.read()
+            if not isinstance(document, dict):
+                raise ProtocolError("a document is not a dictionary")
+            if "end" in document:
+                return
+            yield document
+
+    def close(self) -> None:
+        background.soon(self._pipe.close)
+
+    def _more(self) -> list[bytes]:
+        parts = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")
+        if any(parts):
+            self._deadline = Deadline(self._timeout_seconds)  # slow is not dead: only standing still times out
+        if time.monotonic() > self._shown_at + _PROGRESS_SECONDS:
+            self._shown_at = time.monotonic()
+            # As a warning, which shows without any set-up: the training loop stands still meanwhile.
+            done, size = self._reader.read_bytes / 1e6, self._reader.size_bytes / 1e6
+            logger.warning("Catching up from %r: %.1f of %.1f MB.", self._donor, min(done, size), size)
+        return parts

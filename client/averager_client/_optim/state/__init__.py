@@ -1,0 +1,1 @@
+"""Finds a replica's parameters and buffers in an `nn.Module`."""

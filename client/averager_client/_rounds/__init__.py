@@ -1,0 +1,1 @@
+"""`Averager`, and a round as a trainer goes through it."""

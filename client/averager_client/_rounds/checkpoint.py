@@ -1,0 +1,77 @@
+"""The compressor's state as plain values and tensors, so that it loads with `weights_only=True`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from averager.compression.compressors.powersgd import Memory, as_matrix
+from averager.errors import ConfigError, MismatchError
+from averager.swarm.planning.mismatch import rank_in_words
+
+FORMAT = "averager.compressor"
+VERSION = 1
+
+
+def save_memory(memory: Memory) -> dict[str, Any]:
+    return {
+        "shapes": {name: list(shape) for name, shape in memory.shapes.items()},
+        "weight": memory.weight,
+        "errors": _copies(memory.errors),
+        "bases": _copies(memory.bases),
+    }
+
+
+def pack(rank: int, keys: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "rank": rank, "keys": keys}
+
+
+def unpack(state: object, rank: int) -> dict[str, Memory]:
+    """Checks the whole state before any of it is used."""
+    state = require_format(state, FORMAT, VERSION, "Averager")
+    with reading():
+        if state["rank"] != rank:
+            saved, current = map(rank_in_words, (state["rank"], rank))
+            raise MismatchError(f"The state was saved with {saved}, and this Averager uses {current}.")
+        return {key: _load_memory(saved, rank) for key, saved in state["keys"].items()}
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"The state is damaged: {type(error).__name__}: {error}.") from None
+
+
+def require_format(state: object, name: str, version: int, owner: str) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping) or state.get("format") != name:
+        raise ConfigError(f"Expected what {owner}.state_dict() returns, found another {type(state).__name__}.")
+    if state.get("version") not in range(1, version + 1):
+        raise ConfigError(
+            f"The state has format version {state.get('version')!r}, and this release reads up to {version}. "
+            "Upgrade Averager."
+        )
+    return state
+
+
+def _load_memory(saved: Mapping[str, Any], rank: int) -> Memory:
+    shapes = {name: tuple(map(int, shape)) for name, shape in saved["shapes"].items()}
+    memory = Memory(shapes, float(saved["weight"]), _copies(saved["errors"]), _copies(saved["bases"]))
+    matrices = {name: size for name, shape in shapes.items() if (size := as_matrix(shape, rank))}
+    bases = {name: (n, rank) for name, (_, n) in matrices.items()}
+    # A trainer that has only ever received has no error buffers.
+    for tensors, expected in ((memory.bases, bases), (memory.errors, matrices if memory.errors else {})):
+        if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != expected:
+            raise ValueError("its buffers do not fit its shapes")
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise ValueError("a buffer is not finite")
+    if not 0 < memory.weight < float("inf"):
+        raise ValueError(f"its weight is {memory.weight}")
+    return memory
+
+
+def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    layout = torch.contiguous_format
+    return {name: t.detach().to("cpu", torch.float32, copy=True, memory_format=layout) for name, t in tensors.items()}

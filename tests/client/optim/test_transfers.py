@@ -1,0 +1,192 @@
+"""Donors that are slow, die, freeze or send rubbish."""
+
+import asyncio
+
+import pytest
+
+from averager.replica.documents import Document
+from averager_client import RoundTimeout
+from averager_client._optim.catch_up import donor, download, journal
+from tests.client.optim.learners import adamw, alone, assert_identical, assert_same, batch, mlp, train
+from tests.support import on_peer_loop, start, wait_until, wait_until_offered
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    made, make = [], download.Download.__init__
+
+    def record(self, *arguments):
+        make(self, *arguments)
+        made.append(self)
+
+    monkeypatch.setattr(download.Download, "__init__", record)
+    return made
+
+
+class Stall:
+    """Stands in for a donor's sending, and stops halfway."""
+
+    def __init__(self, downloads):
+        self._downloads = downloads
+        self._go_on = asyncio.Event()
+
+    async def __call__(self, pipe, data):
+        self.pipe, half = pipe, len(data) // 2
+        await pipe.put(data[:half])
+        await self._go_on.wait()
+        await pipe.put(data[half:])
+
+    def wait_until_halfway(self):
+        wait_until(lambda: self._downloads and self._downloads[0]._reader.read_bytes > 0, "half has arrived")
+
+    async def release(self):
+        self._go_on.set()
+
+
+@pytest.fixture
+def stall(downloads, replace_first_document):
+    stall = Stall(downloads)
+    replace_first_document(stall)
+    yield stall
+    on_peer_loop(stall.release())
+
+
+def under_way(swarm, veterans, hidden=64):
+    """Learners that have taken a step, and a newcomer."""
+    learners = [alone(swarm, mlp(hidden=hidden), adamw) for _ in range(veterans)]
+    train(learners, 1)
+    return learners, alone(swarm, mlp(seed=1, hidden=hidden), adamw)
+
+
+def test_the_run_keeps_stepping_during_a_slow_snapshot_and_one_download_is_enough(
+    swarm, stall, received, monkeypatch, caplog
+):
+    monkeypatch.setattr(journal, "CAPACITY_BYTES", 0)  # as for a model whose steps are too large to keep
+    monkeypatch.setattr(download, "_PROGRESS_SECONDS", 0)
+    (veteran,), newcomer = under_way(swarm, 1, hidden=512)
+    joining = start(newcomer.step, batch(0))
+    stall.wait_until_halfway()
+    train([veteran], 3)
+    assert_same(newcomer.model.state_dict(), mlp(seed=1, hidden=512).state_dict())
+
+    on_peer_loop(stall.release())
+    wait_until(lambda: newcomer.optimizer.swarm_step == 4)
+    wait_until_offered(newcomer.averager)
+    veteran.step(batch(1))
+    joining.result()
+    assert received == ["snapshot", "step", "step", "step"]
+    assert_identical(veteran, newcomer)
+    assert "Catching up from 'trainer0': " in caplog.text
+
+
+def test_a_newcomer_that_replays_slower_than_the_run_steps_still_gets_in(swarm, received, monkeypatch):
+    (veteran,), newcomer = under_way(swarm, 1)
+    send = donor._send
+
+    def is_waited_for():
+        reasons = veteran.averager.status()["runs"]["default"]["trainers"][0]["waiting"].values()
+        return any(f"60 s for {newcomer.name!r}" in reason for reason in reasons)
+
+    async def slower_than_the_run(pipe, document):
+        step = veteran.optimizer.swarm_step
+        await asyncio.to_thread(wait_until, lambda: veteran.optimizer.swarm_step > step or is_waited_for())
+        await send(pipe, document)
+
+    def keep_stepping():
+        while len(veteran.optimizer.last_result.trainers) < 2:
+            veteran.step(batch(0))
+
+    monkeypatch.setattr(donor, "_send", slower_than_the_run)
+    stepping = start(keep_stepping)
+    joining = start(train, [newcomer], 2)
+    stepping.result()
+    joining.result()
+    assert received.count("snapshot") == 1
+    assert_identical(veteran, newcomer)
+
+
+def test_another_donor_takes_over_from_one_that_dies_halfway(swarm, stall, downloads, received):
+    veterans, newcomer = under_way(swarm, 2)
+    syncing = start(newcomer.optimizer.sync)
+    stall.wait_until_halfway()
+    dying, survivor = sorted(veterans, key=lambda own: own.name != downloads[0]._donor)
+
+    async def die():
+        dying.averager._trainer.attachment.drop()
+        await dying.averager._trainer.transfers.finish(0)
+
+    on_peer_loop(die())
+    syncing.result()
+    assert (received, downloads[-1]._donor) == (["snapshot"], survivor.name)
+    assert_identical(survivor, newcomer)
+
+
+def test_another_donor_takes_over_from_one_that_freezes_halfway(swarm, stall, downloads, received, monkeypatch):
+    monkeypatch.setattr(donor, "_keep_alive", lambda pipe: asyncio.sleep(0))
+    veterans, newcomer = under_way(swarm, 2)
+    syncing = start(newcomer.optimizer.sync)
+    stall.wait_until_halfway()
+    downloads[0]._pipe.silence_seconds = 0.01  # only here, where no busy machine can make it misfire
+    on_peer_loop(stall.pipe.put(b""))
+
+    syncing.result()
+    assert received == ["snapshot"]
+    assert downloads[-1]._donor != downloads[0]._donor
+    assert_identical(*veterans, newcomer)
+
+
+def test_a_download_that_stands_still_times_out_and_changes_nothing(swarm, stall, downloads):
+    _, newcomer = under_way(swarm, 1)
+    syncing = start(newcomer.optimizer.sync)
+    stall.wait_until_halfway()
+    downloads[0]._deadline.seconds = downloads[0]._timeout_seconds = 0
+
+    with pytest.raises(RoundTimeout, match="catching up from 'trainer0', which sends nothing"):
+        syncing.result()
+    assert_same(newcomer.model.state_dict(), mlp(seed=1).state_dict())
+
+
+def flipped(data, _):
+    return data[:-100] + bytes([data[-100] ^ 1]) + data[-99:]
+
+
+def without(*path):
+    def spoil(_, snapshot):
+        parent = snapshot
+        for key in path[:-1]:
+            parent = parent[key]
+        del parent[path[-1]]
+        return b"".join(Document({"snapshot": snapshot}).parts(2**20))
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (flipped, "does not match its hash"),
+        (without("weights", "2.weight"), "'2.weight'"),
+        (without("inner", "scheduled"), "'scheduled'"),
+    ],
+    ids=["a flipped bit", "a missing tensor", "a missing field"],
+)
+def test_no_part_of_a_corrupted_snapshot_is_applied(swarm, replace_first_document, caplog, spoil, reason):
+    (veteran,), newcomer = under_way(swarm, 1)
+    before_second_try = []
+
+    async def look_and_send(pipe, data):
+        before_second_try.append(newcomer.optimizer.state_dict())
+        await pipe.put(data)
+
+    async def send_spoilt(pipe, data):
+        replace_first_document(look_and_send)
+        await pipe.put(spoil(data, veteran.shared))
+
+    replace_first_document(send_spoilt)
+    newcomer.optimizer.sync()
+
+    (state,) = before_second_try
+    assert_same(state["shared"]["weights"], dict(mlp(seed=1).state_dict()))
+    assert state["shared"]["inner"]["state"] == {}
+    assert reason in caplog.text
+    assert_identical(veteran, newcomer)
