@@ -28,6 +28,7 @@ lint: .venv/installed-dev .venv-proto/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	scripts/generate-proto --check
 
 proto: .venv-proto/installed

@@ -1,4 +1,6 @@
-"""Every error that a caller can get, split by whose fault it is."""
+"""Every error that a caller can get, split by whose fault it is. Pickles name this module, so the classes stay here."""
+
+import logging
 
 
 class AveragerError(Exception):
@@ -57,7 +59,7 @@ class OverLimit(ProtocolError):
 
 
 class StartAgain(AveragerError):
-    """Too few trainers of a P phase are left for its Q phase. The client handles this itself."""
+    """Too few trainers of a round's first phase are left for the next. The client handles this itself."""
 
 
 class Behind(AveragerError):
@@ -66,3 +68,9 @@ class Behind(AveragerError):
 
 class NoWeight(ConfigError):
     """Every trainer gave weight 0."""
+
+
+def report_crash(what: str, error: BaseException) -> str:
+    """Logs an unexpected error with its traceback, and returns the reason to give to whatever depended on `what`."""
+    logging.getLogger("averager").error("%s failed unexpectedly", what.capitalize(), exc_info=error)
+    return f"{what} failed unexpectedly: {error!r}"

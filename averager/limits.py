@@ -19,6 +19,10 @@ TRAINERS = 4096
 RUNS = 256
 REVOCATIONS = 4096
 
+# Of one round.
+REDUCERS = 16  # so that streams grow with n, not n²
+PROPOSALS = 16  # versions of a step's metadata
+
 # Of one peer.
 TRAINERS_A_PEER = 256
 OFFERS_A_PEER = 1024
@@ -32,5 +36,5 @@ FAILURES = 2**30
 
 
 def after(count: int, limit: int = COUNT) -> int:
-    """Counting stops at the limit. Else one peer that named it would have everyone's next message refused."""
+    """The next count, capped. Without the cap, a peer that sent the limit would get others' messages refused."""
     return min(count + 1, limit)

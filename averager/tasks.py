@@ -1,22 +1,29 @@
-"""Small parts for asyncio: an owner for background tasks, and ways to wait."""
+"""Small parts for asyncio: the loop, an owner for background tasks, and ways to wait."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-logger = logging.getLogger(__name__)
+Spawn = Callable[[Coroutine[Any, Any, None]], object]
+OnFailure = Callable[[BaseException], None]
 
 
 class Tasks:
-    def __init__(self) -> None:
+    """Owns background tasks. An error that escapes one goes to `on_failure`, which must end what waits for it."""
+
+    def __init__(self, on_failure: OnFailure) -> None:
+        self._on_failure = on_failure
         self._running: set[asyncio.Task[None]] = set()
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(coroutine)
-        self._running.add(task)
-        task.add_done_callback(self._on_done)
+    def spawn(self, coroutine: Coroutine[Any, Any, None], on_failure: OnFailure | None = None) -> asyncio.Task[None]:
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._running.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                (on_failure or self._on_failure)(error)
+
+        self._running.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(on_done)
         return task
 
     async def finish(self, grace_seconds: float) -> None:
@@ -28,22 +35,23 @@ class Tasks:
                 task.cancel()
             await asyncio.wait(self._running)
 
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.error("A background task failed", exc_info=error)
-
 
 class Signal:
-    """Wakes all that wait now. They check their own condition, and wait again."""
+    """Wakes every task that waits now, so that each can check its own condition."""
 
     def __init__(self) -> None:
         self._waiters: list[asyncio.Future[None]] = []
 
     async def wait(self) -> None:
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
         await waiter
+
+    async def until(self, condition: Callable[[], object], timeout_seconds: float | None = None) -> None:
+        """Returns once the condition holds, or the time is up."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                while not condition():
+                    await self.wait()
 
     def notify(self) -> None:
         waiters, self._waiters = self._waiters, []
@@ -70,7 +78,7 @@ class Silence:
         self._stopped.set()
 
     async def wait(self, seconds: Callable[[], float], beats: int) -> None:
-        """Returns after that long a silence, or a stop. It counts beats, so a stall of its own counts as one."""
+        """Returns after that long a silence, or a stop. It counts beats, so its own stall counts as one beat."""
         while self._missed <= beats and not self._stopped.is_set():
             self._missed += 1
             await wait_briefly(self._stopped, seconds() / beats)

@@ -56,3 +56,7 @@ def list_names(names: Iterable[str]) -> str:
     """Quoted, so that a volunteer's name stays plain text."""
     quoted, most = [repr(name) for name in names], _MOST_NAMES
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
+
+
+def rank_in_words(rank: int) -> str:
+    return f"PowerSGD rank {rank}" if rank else "no PowerSGD"

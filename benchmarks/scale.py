@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from averager.peer.driver import _Outbox
+from averager.peer.driver import _SendQueue
 from averager.security.gate import Gate
 from averager.v1 import swarm_pb2 as pb
 from averager_client import Averager
@@ -26,18 +26,18 @@ class Counts:
     def __init__(self, stack: ExitStack) -> None:
         self.messages = Counter[type]()
         self.most_streams = Counter[Gate]()
-        put, serve = _Outbox.put, Gate._serve
+        put, serve = _SendQueue.put, Gate.admit
 
-        def counting_put(outbox: _Outbox, message: pb.Notice | pb.Order) -> None:
+        def counting_put(queue: _SendQueue, message: pb.Notice | pb.Order) -> None:
             self.messages[type(message)] += 1
-            put(outbox, message)
+            put(queue, message)
 
-        def counting_serve(gate: Gate, *arguments: Any) -> Any:
+        def counting_serve(gate: Gate, *arguments: Any, **options: Any) -> Any:
             self.most_streams[gate] = max(self.most_streams[gate], len(gate._calls) + 1)
-            return serve(gate, *arguments)
+            return serve(gate, *arguments, **options)
 
-        stack.enter_context(patch.object(_Outbox, "put", counting_put))
-        stack.enter_context(patch.object(Gate, "_serve", counting_serve))
+        stack.enter_context(patch.object(_SendQueue, "put", counting_put))
+        stack.enter_context(patch.object(Gate, "admit", counting_serve))
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+import logging
 import os
 import socket
 
@@ -41,3 +42,11 @@ def dead_address():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+@pytest.fixture(autouse=True)
+def _no_error_is_logged(caplog):
+    """An unexpected failure is logged as an error, even where the next attempt succeeds. Clear the log to allow one."""
+    yield
+    records = [*caplog.get_records("call"), *caplog.records]
+    assert [caplog.handler.format(record) for record in records if record.levelno >= logging.ERROR] == []

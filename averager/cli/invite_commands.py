@@ -16,8 +16,9 @@ from averager.security.credentials import NEVER
 from averager.security.invites import write_invite
 from averager.tasks import new_event_loop
 from averager.text import counted, suggest
-from averager.transport.dialer import Dialer, bare_greeting
+from averager.transport.dialer import Dialer
 from averager.wire import pb
+from averager.wire.greetings import bare_greeting
 
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)")
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 7 * 86_400}

@@ -38,22 +38,17 @@ async def _serve(settings: ServeSettings) -> None:
 
         import torch
 
-        from averager.peer.attachment import error_for
         from averager.peer.peer import Peer
 
-        torch.set_num_threads(1)  # a chunk is too small to share out, and trainers on this machine need the cores
+        torch.set_num_threads(1)  # a chunk is too small for more threads, and trainers on this machine need the cores
         peer = await Peer.start(settings)
         stack.push_async_callback(peer.close)
         lines = banner(str(peer.listening), peer.address, secured=settings.secret is not None)
         if listener:
             lines.append(f"Dashboard: {_url_of(listener)}")
-            await stack.enter_async_context(monitoring(listener, peer.desk.status))
+            await stack.enter_async_context(monitoring(listener, peer.driver.status, peer.driver.halt))
         _announce(lines, settings.log_format)
-        banished = asyncio.create_task(peer.banishment())
-        banished.add_done_callback(lambda _: stop.set())
-        await stop.wait()
-        if not banished.cancel():
-            raise error_for(banished.result())
+        await peer.run_until(stop)
 
 
 def _stop_on_signals() -> asyncio.Event:

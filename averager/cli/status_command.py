@@ -17,12 +17,12 @@ from averager.monitor.overview import overview_of
 from averager.monitor.report import Report, read_status
 from averager.monitor.terminal import render
 from averager.security.access import credentials_for
-from averager.swarm.membership.contacts import Answer, Cause, Trouble
 from averager.tasks import new_event_loop
 from averager.text import printable
 from averager.transport.dialer import Dialer
 from averager.transport.streams import StreamClosed, unary
 from averager.wire import pb
+from averager.wire.greetings import Cause, DialFailure, GreetingResult
 
 TIMEOUT_SECONDS = 10.0
 _WATCH_SECONDS = 1.0
@@ -62,8 +62,8 @@ async def fetch_report(dialer: Dialer, address: str) -> Report:
         raise PeerError(f"The peer at {address} answered, but gave no status: {error}.") from None
 
 
-def require_answer(answer: Answer, address: str) -> pb.Greeting:
-    if isinstance(answer, Trouble):
+def require_answer(answer: GreetingResult, address: str) -> pb.Greeting:
+    if isinstance(answer, DialFailure):
         kind = AuthError if answer.cause in (Cause.SECRET, Cause.INVITE) else PeerError
         raise kind(f"Cannot reach {address} ({_STEPS[answer.cause]}): {answer.reason}.")
     return answer

@@ -3,25 +3,20 @@
 import re
 from dataclasses import dataclass
 
+from averager.compression.compressors.base import Compressor, CompressorState, Payload, shapes_of
+from averager.compression.compressors.dense import Dense
+from averager.compression.compressors.powersgd import PowerSgd, as_matrix
 from averager.errors import ConfigError
 from averager.text import suggest
 from averager.wire import pb
+from averager.wire.formats import FORMATS
 
-_CODECS = {
-    "fp32": pb.DTYPE_FLOAT32,
-    "fp16": pb.DTYPE_FLOAT16,
-    "bf16": pb.DTYPE_BFLOAT16,
-    "int8": pb.DTYPE_INT8,
-}
-_REDUCTIONS = {
-    "mean": pb.REDUCTION_MEAN,
-    "clipped": pb.REDUCTION_CLIPPED,
-    "median": pb.REDUCTION_MEDIAN,
-}
+_CODECS = {format.name: dtype for dtype, format in reversed(FORMATS.items())}
+_REDUCTIONS = {"mean": pb.REDUCTION_MEAN, "clipped": pb.REDUCTION_CLIPPED, "median": pb.REDUCTION_MEDIAN}
+_EXPECTED = f"Expected {', '.join(_CODECS)}, powersgd:RANK, or powersgd:RANK+fp16 or +bf16."
 _FACTOR_CODECS = ("fp32", "fp16", "bf16")
 _ALIASES = {"none": "fp32", "float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 _POWERSGD = re.compile(r"powersgd:([0-9]{1,9})(?:\+(.*))?")
-_EXPECTED = "Expected fp32, fp16, bf16, int8, powersgd:RANK, or powersgd:RANK+fp16 or +bf16."
 
 
 @dataclass(frozen=True)
@@ -30,8 +25,14 @@ class Compression:
     rank: int = 0  # PowerSGD's; 0 sends every value
 
     def __str__(self) -> str:
-        codec = next(name for name, dtype in _CODECS.items() if dtype == self.wire_dtype)
+        codec = FORMATS[self.wire_dtype].name
         return f"powersgd:{self.rank}+{codec}".removesuffix("+fp32") if self.rank else codec
+
+    def compressor(self, payload: Payload, weight: float = 0.0, state: CompressorState | None = None) -> Compressor:
+        """For one round. At weight 0 it only receives."""
+        if self.rank and any(as_matrix(tensor.shape, self.rank) for tensor in payload.tensors.values()):
+            return PowerSgd(payload, weight, self.rank, state or CompressorState(shapes_of(payload.tensors)))
+        return Dense(payload, weight)
 
 
 def parse_compression(setting: object) -> Compression:

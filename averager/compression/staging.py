@@ -3,7 +3,6 @@
 import gc
 import math
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +11,8 @@ import torch
 from averager.compression.chunks import Encoded, decode, encode
 from averager.errors import OverLimit, ProtocolError
 from averager.wire import pb
-from averager.wire.vector import LARGEST_CHUNK, VALUE_BYTES, chunk_ranges, encoded_size, scales_size
+from averager.wire.formats import FORMATS, encoded_size
+from averager.wire.vector import BLOCK, LARGEST_CHUNK, chunk_ranges
 
 
 class Budget:
@@ -24,7 +24,7 @@ class Budget:
 
     def allocate(self, size: int) -> memoryview:
         if size <= self._limit_bytes < size + self._used_bytes():
-            gc.collect()  # a traceback may be all that holds some
+            gc.collect()  # some buffers may be held only by a traceback's reference cycle
         if size + (used := self._used_bytes()) > self._limit_bytes:
             raise OverLimit(
                 f"{size / 1e6:,.0f} MB are needed, and {used / 1e6:,.0f} of the peer's memory budget of "
@@ -39,29 +39,29 @@ class Budget:
 
 
 class EncodedVector:
-    """A range of a round's vector in one buffer. Chunks that were kept as they came would fragment the heap."""
+    """A range of a round's vector in one buffer. Keeping each chunk as it came would fragment the heap."""
 
     def __init__(self, start: int, stop: int, dtype: pb.WireDtype, exact_from: int, budget: Budget) -> None:
         """The values from `exact_from` on are float32."""
-        self._start, self._stop, self._dtype = start, stop, dtype
-        self._exact_from = min(max(exact_from, start), stop)
-        coded, exact = self._exact_from - start, stop - self._exact_from
-        buffer = budget.allocate(encoded_size(coded, dtype) + encoded_size(exact, pb.DTYPE_FLOAT32))
-        scales_at, exact_at = coded * VALUE_BYTES[dtype], encoded_size(coded, dtype)
-        self._coded, self._scales, self._exact = buffer[:scales_at], buffer[scales_at:exact_at], buffer[exact_at:]
+        middle = min(max(exact_from, start), stop)
+        scales_at = (middle - start) // BLOCK * FORMATS[dtype].value_bytes
+        exact_at = encoded_size(middle - start, dtype)
+        buffer = budget.allocate(exact_at + encoded_size(stop - middle, pb.DTYPE_FLOAT32))
+        self._coded = Encoded(start, dtype, buffer[:scales_at], buffer[scales_at:exact_at])
+        self._exact = Encoded(middle, pb.DTYPE_FLOAT32, buffer[exact_at:], buffer[:0])
 
     def put(self, chunk: Encoded) -> Encoded:
         """Returns the copy."""
-        values, scales, dtype = self._place(chunk.offset, chunk.stop)
-        if (dtype, len(values)) != (chunk.dtype, len(chunk.values)):
-            raise ProtocolError(
-                f"values {chunk.offset} to {chunk.stop} came as {pb.Dtype.Name(chunk.dtype)}, which does not fit there"
-            )
-        values[:], scales[:] = chunk.values, chunk.scales
-        return Encoded(chunk.offset, dtype, values, scales)
+        place = self._cut(chunk.offset, chunk.stop)
+        if (place.dtype, place.stop) != (chunk.dtype, chunk.stop):
+            name = FORMATS[chunk.dtype].name
+            raise ProtocolError(f"values {chunk.offset} to {chunk.stop} came as {name}, which does not fit there")
+        memoryview(place.values)[:], memoryview(place.scales)[:] = chunk.values, chunk.scales
+        return place
 
-    def chunks(self) -> Iterator[Encoded]:
-        return (self._cut(*span) for span in chunk_ranges(self._start, self._stop, LARGEST_CHUNK, self._exact_from))
+    def chunks(self) -> list[Encoded]:
+        ranges = chunk_ranges(self._coded.offset, self._exact.stop, LARGEST_CHUNK, self._exact.offset)
+        return [self._cut(start, stop) for start, stop in ranges]
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         return decode(self._cut(start, stop))
@@ -71,12 +71,4 @@ class EncodedVector:
         return chunk if chunk.dtype == dtype else encode(decode(chunk), dtype, start)
 
     def _cut(self, start: int, stop: int) -> Encoded:
-        values, scales, dtype = self._place(start, stop)
-        return Encoded(start, dtype, values, scales)
-
-    def _place(self, start: int, stop: int) -> tuple[memoryview, memoryview, pb.WireDtype]:
-        is_exact = start >= self._exact_from
-        dtype, origin = (pb.DTYPE_FLOAT32, self._exact_from) if is_exact else (self._dtype, self._start)
-        first, last, size = start - origin, stop - origin, VALUE_BYTES[dtype]
-        values = (self._exact if is_exact else self._coded)[first * size : last * size]
-        return values, self._scales[scales_size(first, dtype) : scales_size(last, dtype)], dtype
+        return (self._exact if start >= self._exact.offset else self._coded).cut(start, stop)

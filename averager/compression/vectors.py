@@ -3,13 +3,15 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import torch
 
-from averager.compression.chunks import Encoded, decode, encode, norm_of
+from averager.compression.chunks import Encoded, decode, encode
 from averager.compression.devices import Fence
+from averager.compression.finite import norm_of
+from averager.errors import TensorError
 from averager.wire import pb
 from averager.wire.vector import BLOCK, LARGEST_CHUNK, chunk_ranges, padded
 
@@ -17,13 +19,20 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class Source(Protocol):
-    """It takes ranges of whole blocks that a chunk could hold."""
+    """A vector to send. Each range that is asked for is whole blocks, and fits in a chunk."""
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         """As contiguous float32, on any device. It may be a view: do not write."""
 
     def encode(self, start: int, stop: int, dtype: pb.WireDtype) -> Encoded:
         """Unlike `read`, this is safe on any thread."""
+
+
+def read_chunk(source: Source, start: int, stop: int, dtype: pb.WireDtype) -> Encoded:
+    try:
+        return source.encode(start, stop, dtype)
+    except (RuntimeError, MemoryError) as error:  # how torch reports a device's trouble
+        raise TensorError(f"The tensors could not be read: {error}") from error
 
 
 def norm_before(source: Source, stop: int) -> float:
@@ -33,7 +42,7 @@ def norm_before(source: Source, stop: int) -> float:
 class TensorVector:
     """Tensors of any dtype, device and stride, seen as one padded vector without being copied into one."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if tensor.numel()]
         self._offsets = [0, *itertools.accumulate(padded(tensor.numel()) for tensor in self._tensors)]
         self._fence = Fence({tensor.device for tensor in self._tensors})
@@ -65,7 +74,7 @@ class TensorVector:
             saturate(pieces)
 
     def _pieces(self, start: int, stop: int) -> tuple[list[torch.Tensor], list[int]]:
-        """Views of the tensors' values in a range; and for each its length, then that of the padding after it."""
+        """Views of the tensors' values in a range, and in turn each view's length and that of its padding."""
         first, last = bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
         pieces: list[torch.Tensor] = []
         lengths: list[int] = []
@@ -79,7 +88,7 @@ class TensorVector:
 
 
 def saturate(tensors: Iterable[torch.Tensor]) -> None:
-    """Where others' mean was beyond fp16, an fp16 tensor stays finite."""
+    """Keeps fp16 tensors finite where the mean lies beyond their range."""
     for tensor in tensors:
         if tensor.dtype == torch.float16:
             tensor.clamp_(-_LARGEST_HALF, _LARGEST_HALF)

@@ -1,11 +1,12 @@
 """A lane carries one peer's part of one share to its reducer, and the share's mean back."""
 
+import abc
 import asyncio
-from typing import Protocol
+import itertools
 
 from averager.compression.chunks import Encoded
 from averager.errors import ProtocolError
-from averager.exchange.reducer import Reduction
+from averager.exchange.reducer import Reducer
 
 
 class LaneBroken(Exception):
@@ -20,49 +21,42 @@ class SendingStopped(Exception):
     """The lane takes no more chunks. Only receiving can tell why."""
 
 
-class Lane(Protocol):
+class Lane(abc.ABC):
     """Its methods raise the errors above, `AttemptOver`, or `ProtocolError` for a mean that cannot be used."""
 
+    @abc.abstractmethod
+    async def open(self) -> None: ...
+
+    @abc.abstractmethod
     async def send(self, chunk: Encoded) -> None: ...
 
-    async def finish_sending(self) -> None: ...
-
+    @abc.abstractmethod
     async def receive(self) -> tuple[Encoded, float]:
         """The next chunk of the mean, and how long after the lane opened the reducer had it ready."""
 
-    async def probe(self) -> None:
+    async def ping(self) -> None:  # noqa: B027
         """Checks that the reducer can still be reached at all."""
 
-    def close(self) -> None: ...
+    def close(self) -> None: ...  # noqa: B027
 
 
-class OwnLane:
+class OwnLane(Lane):
     """To this peer's own share."""
 
-    def __init__(self, reduction: Reduction, me: str) -> None:
-        self._reduction = reduction
-        self._me = me
-        self._received = 0
-        reduction.admit(me)
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer, self._indices = reducer, itertools.count()
+
+    async def open(self) -> None:
+        self._reducer.admit(self._reducer.peer)
 
     async def send(self, chunk: Encoded) -> None:
         try:
             chunk.require_finite()
         except ProtocolError as error:
             raise UploadRefused(str(error)) from None
-        await self._reduction.add(self._me, chunk)
-        await asyncio.sleep(0)  # nothing else here is sure to let heartbeats through
-
-    async def finish_sending(self) -> None:
-        pass
+        await self._reducer.add(self._reducer.peer, chunk)
+        await asyncio.sleep(0)  # nothing else here is sure to yield, and heartbeats must get through
 
     async def receive(self) -> tuple[Encoded, float]:
-        chunk, _ = await self._reduction.mean(self._me, self._received)
-        self._received += 1
+        chunk, _ = await self._reducer.mean(self._reducer.peer, next(self._indices))
         return chunk, 0.0
-
-    async def probe(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from averager.compression.chunks import Encoded, decode, norm_of
-from averager.swarm.links.shares import length_of
+from averager.compression.chunks import Encoded, decode
+from averager.compression.codecs import CODECS
+from averager.compression.finite import norm_of
 from averager.wire import pb
-from averager.wire.vector import chunk_ranges, most_precise
+from averager.wire.clipping import with_weight
+from averager.wire.formats import most_precise
+from averager.wire.vector import chunk_ranges, length_of
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(NamedTuple):
     """One vector that crosses the network."""
 
     peer: str
@@ -26,8 +28,8 @@ class Part:
 
 
 def parts_of(plan: pb.Plan) -> list[Part]:
-    """In the plan's order. For a mean, a peer's trainers cross as one. The other reductions must see each."""
-    weighted = [contribution for contribution in plan.contributions if contribution.weight]
+    """In the plan's order. For a mean, a peer sums its own trainers first. The other reductions need each apart."""
+    weighted = with_weight(plan.contributions)
     if plan.reduction != pb.REDUCTION_MEAN:
         return [Part(contribution.peer, [contribution], contribution.factor) for contribution in weighted]
     total = sum(contribution.weight for contribution in weighted)  # normalised first, so that no sum overflows
@@ -45,18 +47,16 @@ def share_ranges(plan: pb.Plan, share: pb.Share) -> list[tuple[int, int]]:
     return list(chunk_ranges(share.start, share.stop, plan.chunk_values, exact_from(plan)))
 
 
-def weighted_sum(factors: Iterable[float], chunks: Iterable[Encoded], norms: list[float] | None = None) -> torch.Tensor:
+def weighted_sum(factors: Sequence[float], chunks: Iterable[Encoded], norms: list[float] | None = None) -> torch.Tensor:
     """In float32 and in order. Each chunk's norm is appended to `norms`, if that is given."""
-    total = scratch = None
-    for factor, chunk in zip(factors, chunks, strict=True):
-        values = decode(chunk, out=scratch)
+    total = decode(next(rest := iter(chunks)))
+    if norms is not None:
+        norms.append(norm_of(total))
+    total.mul_(factors[0])
+    for factor, chunk in zip(factors[1:], rest, strict=True):
+        values = CODECS[chunk.dtype].accumulate(chunk.values, chunk.scales, factor, total)
         if norms is not None:
             norms.append(norm_of(values))
-        if total is None:
-            total = values.mul_(factor)
-        else:
-            total, scratch = total.add_(values, alpha=factor), values
-    assert total is not None
     return total
 
 
@@ -74,7 +74,7 @@ def median(chunks: Sequence[Encoded]) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=16)
 def _comparisons(count: int) -> list[tuple[int, int]]:
-    """Those that the one or two middle rows depend on."""
+    """The sorting network's comparisons that the one or two middle rows depend on."""
     needed, kept = {(count - 1) // 2, count // 2}, []
     for pair in reversed(list(_merge_exchange(count))):
         if not needed.isdisjoint(pair):

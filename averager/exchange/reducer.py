@@ -17,6 +17,10 @@ from averager.exchange.meter import FlowMeter
 from averager.exchange.parts import exact_from, median, parts_of, share_ranges, weighted_sum
 from averager.tasks import Signal
 from averager.wire import pb
+from averager.wire.formats import FORMATS
+from averager.wire.vector import dtype_at
+
+Reporter = Callable[[pb.Progress], None]
 
 _RANGES_AHEAD = 2  # of the slowest sender. Past that a stream is not read, and flow control holds its sender back.
 
@@ -25,21 +29,14 @@ class AttemptOver(Exception):
     """The attempt has ended at this peer or at its reducer, and the leader knows why."""
 
 
-class Reduction:
-    def __init__(
-        self,
-        plan: pb.Plan,
-        share: pb.Share,
-        staged: EncodedVector,
-        on_failure: Callable[[str, Exception], None],
-        on_norms: Callable[[list[float]], None],
-    ) -> None:
+class Reducer:
+    def __init__(self, plan: pb.Plan, share: pb.Share, staged: EncodedVector, report: Reporter) -> None:
+        self.plan, self.peer = plan, share.peer
         self.ranges = share_ranges(plan, share)
         self.meters: dict[str, FlowMeter] = {}
         self.bytes_sent = 0
-        self._plan = plan
         self._staged: EncodedVector | None = staged
-        self._on_failure, self._on_norms = on_failure, on_norms
+        self._report = report
         self._exact_from = exact_from(plan)
         self._parts = parts_of(plan)
         self._dtypes: dict[str, list[pb.WireDtype]] = {}  # of each sender's chunks for one range
@@ -53,7 +50,7 @@ class Reduction:
         self._advanced = Signal()
 
     def admit(self, sender: str) -> int:
-        """Returns how many chunks the sender owes."""
+        """Returns how many chunks the sender must upload."""
         if sender not in self._unopened:
             raise ProtocolError(f"peer {sender!r} has no stream left to open in this attempt")
         self._unopened.remove(sender)
@@ -63,9 +60,9 @@ class Reduction:
         self._raise_if_over()
         inbox, width = self._inboxes[sender], len(self._dtypes[sender])
         require_range(chunk, self.ranges[len(self._means) + len(inbox) // width])
-        planned = pb.DTYPE_FLOAT32 if chunk.offset >= self._exact_from else self._dtypes[sender][len(inbox) % width]
+        planned = dtype_at(chunk.offset, self._exact_from, self._dtypes[sender][len(inbox) % width])
         if chunk.dtype != planned:
-            raise ProtocolError(f"expected {pb.Dtype.Name(planned)}, found {pb.Dtype.Name(chunk.dtype)}")
+            raise ProtocolError(f"expected {FORMATS[planned].name}, found {FORMATS[chunk.dtype].name}")
         inbox.append(chunk)
         if len(inbox) == width and all(len(self._inboxes[peer]) >= len(owed) for peer, owed in self._dtypes.items()):
             self._advance()
@@ -73,12 +70,11 @@ class Reduction:
             await self._advanced.wait()
             self._raise_if_over()
 
-    def fail(self, sender: str, error: Exception) -> None:
-        """A `ProtocolError` is the sender's fault, and it is told. Any other is this peer's own."""
-        if isinstance(error, ProtocolError):
-            self._refusals[sender] = error
-            self._advanced.notify()
-        self._on_failure(sender, error)
+    def refuse(self, sender: str, error: ProtocolError) -> None:
+        """Fails the attempt over a sender's chunks, and tells that sender why."""
+        self._refusals[sender] = error
+        self._advanced.notify()
+        self._report(pb.Progress(stage=pb.STAGE_FAILED, reason=str(error), bad_sender=sender))
 
     async def mean(self, receiver: str, index: int) -> tuple[Encoded, float]:
         while index >= len(self._means):
@@ -97,18 +93,18 @@ class Reduction:
         assert self._staged is not None
         chunks = [self._inboxes[part.peer].popleft() for part in self._parts]
         offset = chunks[0].offset
-        is_exact = offset >= self._exact_from
-        mean = encode(self._reduce(chunks, is_exact), pb.DTYPE_FLOAT32 if is_exact else self._plan.result_dtype, offset)
+        mean = encode(self._reduce(chunks), dtype_at(offset, self._exact_from, self.plan.result_dtype), offset)
         self._means.append((self._staged.put(mean), time.monotonic()))
         self._advanced.notify()
-        if len(self._means) == len(self.ranges) and self._plan.reduction == pb.REDUCTION_CLIPPED:
-            self._on_norms(self._norms)
+        if len(self._means) == len(self.ranges) and self.plan.reduction == pb.REDUCTION_CLIPPED:
+            self._report(pb.Progress(norms=self._norms))
 
-    def _reduce(self, chunks: list[Encoded], is_exact: bool) -> torch.Tensor:
+    def _reduce(self, chunks: list[Encoded]) -> torch.Tensor:
         factors = [part.factor for part in self._parts]
-        if self._plan.reduction == pb.REDUCTION_MEAN:
+        if self.plan.reduction == pb.REDUCTION_MEAN:
             return weighted_sum(factors, chunks)
-        if self._plan.reduction == pb.REDUCTION_MEDIAN or is_exact:  # statistics, which shrinking would falsify
+        # The exact values are running statistics, which clipping would falsify.
+        if self.plan.reduction == pb.REDUCTION_MEDIAN or chunks[0].offset >= self._exact_from:
             return median(chunks)
         norms: list[float] = []
         total = weighted_sum(factors, chunks, norms)

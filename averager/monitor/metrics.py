@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import Collector
 
 from averager import __version__
 from averager.monitor.report import PeerReport, Report, RunReport, TrainerReport
@@ -67,9 +67,7 @@ _TRAINER: list[_Measure[TrainerReport]] = [
 
 
 def exposition(report: Report) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_ReportCollector(report))
-    return generate_latest(registry)
+    return generate_latest(_ReportCollector(report))
 
 
 class _ReportCollector(Collector):

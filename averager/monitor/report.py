@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from averager.identity import invite_of
-from averager.swarm.state.peers import is_dialable
 from averager.wire import pb
+from averager.wire.greetings import is_dialable
 
 VERSION = 1
 _LARGEST_AMOUNT = 1e30  # so that sums stay finite too

@@ -18,7 +18,7 @@ from averager.monitor.overview import overview_of
 from averager.monitor.report import Report, read_status
 from averager.monitor.trends import Trends
 from averager.monitor.web import Page
-from averager.tasks import Tasks
+from averager.tasks import OnFailure, Tasks
 from averager.wire import pb
 
 SAMPLE_SECONDS = 2.0
@@ -52,8 +52,8 @@ class Site:
 
 
 @asynccontextmanager
-async def monitoring(listener: socket.socket, ask: Ask) -> AsyncIterator[None]:
-    site, tasks = Site(), Tasks()
+async def monitoring(listener: socket.socket, ask: Ask, on_failure: OnFailure) -> AsyncIterator[None]:
+    site, tasks = Site(), Tasks(on_failure)
 
     async def sample() -> None:
         site.show(read_status(await ask()), time.monotonic())
@@ -61,7 +61,7 @@ async def monitoring(listener: socket.socket, ask: Ask) -> AsyncIterator[None]:
     async def keep_sampling() -> None:
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
-            await asyncio.wait([tasks.spawn(sample())])  # a task of its own, so that a failure is only logged
+            await sample()
 
     await sample()
     tasks.spawn(keep_sampling())

@@ -1,4 +1,8 @@
-"""Runs a node on asyncio: its clock, its greetings and its control streams."""
+"""Runs a node on asyncio: its clock, its greetings and its control streams.
+
+An unexpected error in the node, or in a task that has no attempt to fail, halts the peer. The others see it die, and
+its own trainers get the cause.
+"""
 
 import asyncio
 import itertools
@@ -8,14 +12,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from averager.errors import OverLimit, ProtocolError
+from averager.errors import OverLimit, ProtocolError, report_crash
 from averager.swarm import effects
-from averager.swarm.effects import Effect, Link
+from averager.swarm.effects import Effect, StreamId
 from averager.swarm.node import Node
+from averager.swarm.roles.follower import Follower
+from averager.swarm.status import status_of
 from averager.tasks import Signal, Tasks
+from averager.text import sentence
 from averager.transport.dialer import Dialer
-from averager.transport.streams import REFUSALS, Call, M, Stream, StreamClosed
+from averager.transport.streams import REFUSALS, Call, Stream, StreamClosed, unary
 from averager.wire import pb
+from averager.wire.checks import parse
 
 logger = logging.getLogger("averager")
 
@@ -23,17 +31,17 @@ _FLUSH_SECONDS = 1.0  # for a stream's last messages, after hanging up
 _MOST_QUEUED = 16_384
 
 
-class _Outbox:
+class _SendQueue:
     def __init__(self) -> None:
         self.queue: asyncio.Queue[pb.Notice | pb.Order | None] = asyncio.Queue()
         self.closed = asyncio.Event()
-        self.complaint: ProtocolError | None = None
+        self.error: ProtocolError | None = None
 
     def put(self, message: pb.Notice | pb.Order) -> None:
         if self.queue.qsize() < _MOST_QUEUED:
             self.queue.put_nowait(message)
         else:
-            self.complaint = OverLimit(f"{_MOST_QUEUED:,} messages have not been read")
+            self.error = OverLimit(f"{_MOST_QUEUED:,} messages have not been read")
             self.closed.set()
 
     def close(self) -> None:
@@ -49,142 +57,156 @@ class _Outbox:
 
 
 class Driver:
-    def __init__(self, node: Node, dialer: Dialer, tasks: Tasks) -> None:
-        self.node = node
+    def __init__(self, node: Node, dialer: Dialer) -> None:
+        self.node, self.dialer = node, dialer
+        self.tasks = Tasks(self.halt)
         self.stepped = Signal()
         self.handlers: dict[type[Effect], Callable[[Any], None]] = {}  # for the effects that are not its own
-        self._dialer = dialer
-        self._tasks = tasks
-        self._outboxes: dict[Link, _Outbox] = {}
-        self._accepted_links = itertools.count(1)
-        self._greetings = Tasks()
-        self._links = Tasks()
+        self.on_halt: Callable[[], None] = lambda: None
+        self._queues: dict[StreamId, _SendQueue] = {}
+        self._accepted_streams = itertools.count(1)
+        self._greetings, self._dialled = Tasks(self.halt), Tasks(self.halt)
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
-        self._is_step_due = False
+        self._is_step_due = self._is_halted = False
 
     @contextmanager
-    def acting(self) -> Iterator[Node]:
-        """Inputs to the node go inside this. Handlers of effects must not use it."""
-        self._step_if_due()  # else this input could overtake what earlier ones have set off
-        self.node.advance(time.monotonic())
+    def input(self, *, batched: bool = False) -> Iterator[Node]:
+        """Inputs to the node go inside this, and a step follows. Batched ones share a step, a moment later.
+
+        Messages that every peer may send at once are batched, and so is any input from an effect's handler.
+        """
+        if not batched:
+            self._step_if_due()  # else this input could overtake the effects of earlier ones
         try:
+            self.node.advance(time.monotonic())
             yield self.node
-        finally:
-            self._step()
-
-    @contextmanager
-    def hearing(self) -> Iterator[Node]:
-        """The same for what every peer may send at once. A leader's step takes time for each, so they share one."""
-        self.node.advance(time.monotonic())
-        yield self.node
-        if not self._is_step_due:
-            self._is_step_due = True
+        except ProtocolError:
+            raise
+        except Exception as error:
+            self.halt(error)  # whoever gave the input goes on, and finds the node excluded
+        was_due, self._is_step_due = self._is_step_due, True
+        if not batched:
+            self._step_if_due()
+        elif not was_due:
             asyncio.get_running_loop().call_soon(self._step_if_due)
-
-    async def until(self, condition: Callable[[], bool], timeout_seconds: float | None = None) -> None:
-        """Waits until a condition on the node holds, or the time is up."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_seconds):
-                while not condition():
-                    await self.stepped.wait()
-
-    async def serve_follower(self, stream: Stream, hello: pb.Notice) -> None:
-        link, outbox = next(self._accepted_links), _Outbox()
-        with self.hearing() as node:
-            node.on_notice(link, hello)
-            self._outboxes[link] = outbox
-        await self._run_link(link, outbox, stream, pb.Notice, Node.on_notice)
-
-    async def stop(self) -> None:
-        with self.acting() as node:
-            node.leave()
-        for outbox in self._outboxes.values():
-            outbox.close()
-        await self._greetings.finish(0)
-        await self._links.finish(2 * _FLUSH_SECONDS)
 
     def tick(self) -> None:
         self._timer = None
-        with self.acting():
+        with self.input():
             pass
 
-    def _step(self) -> None:
-        self._is_step_due = False
-        for effect in self.node.step():
-            self._perform(effect)
-        self._set_timer()
-        self.stepped.notify()
+    def halt(self, error: BaseException) -> None:
+        if not self._is_halted:
+            self._is_halted = True
+            self.node.halt(sentence(report_crash("the peer", error)))
+            for queue in self._queues.values():
+                queue.close()
+            self.stepped.notify()
+            self.on_halt()
+
+    async def serve_follower(self, stream: Stream, hello: pb.Notice) -> None:
+        stream_id, queue = next(self._accepted_streams), _SendQueue()
+        with self.input(batched=True) as node:
+            node.on_notice(stream_id, hello)
+            self._queues[stream_id] = queue
+        await self._run_stream(stream_id, queue, stream)
+
+    async def status(self, *, forwarded: bool = False) -> pb.Status:
+        """Only the leader knows the whole swarm, so a follower asks there."""
+        node, role, status = self.node, self.node.role, None
+        if isinstance(role, Follower) and role.leadership and not forwarded:
+            request, seconds = pb.StatusRequest(forwarded=not role.is_tunnelled), node.clock.silence_seconds / 2
+            with suppress(StreamClosed):
+                async with self.dialer.channel(role.address, role.next_hop) as channel:
+                    status = await unary(channel, "PeerService/GetStatus", request, pb.Status, seconds)
+        status = status or status_of(node)
+        status.asked, status.troubles[:] = node.peers.me.id, node.troubles()
+        return status
+
+    async def stop(self) -> None:
+        with self.input() as node:
+            node.leave()
+        for queue in self._queues.values():
+            queue.close()
+        await self._greetings.finish(0)
+        await self._dialled.finish(2 * _FLUSH_SECONDS)
 
     def _step_if_due(self) -> None:
-        if self._is_step_due:
-            self._step()
+        is_due, self._is_step_due = self._is_step_due, False
+        if is_due and not self._is_halted:
+            try:
+                for effect in self.node.step():
+                    self._perform(effect)
+            except Exception as error:
+                self.halt(error)
+            self._set_timer()
+            self.stepped.notify()
 
     def _set_timer(self) -> None:
-        if self._timer and (self.node.role is None or self.node.deadline < self._timer_due):
+        if self._timer and (self.node.role is None or self.node.clock.deadline < self._timer_due):
             self._timer.cancel()
             self._timer = None
         if self._timer is None and self.node.role is not None:
-            self._timer_due = self.node.deadline
+            self._timer_due = self.node.clock.deadline
             delay = max(self._timer_due - time.monotonic(), 0.001)  # uvloop counts whole milliseconds
             self._timer = asyncio.get_running_loop().call_later(delay, self.tick)
 
     def _perform(self, effect: Effect) -> None:
         match effect:
-            case effects.Send(link, message):
-                if outbox := self._outboxes.get(link):
-                    outbox.put(message)
-            case effects.HangUp(link):
-                if outbox := self._outboxes.pop(link, None):
-                    outbox.close()
-            case effects.Dial(link):
-                outbox = self._outboxes[link] = _Outbox()
-                self._links.spawn(self._follow(effect, outbox))
+            case effects.Send(stream_id, message):
+                if queue := self._queues.get(stream_id):
+                    queue.put(message)
+            case effects.HangUp(stream_id):
+                if queue := self._queues.pop(stream_id, None):
+                    queue.close()
+            case effects.Dial(stream_id):
+                queue = self._queues[stream_id] = _SendQueue()
+                self._dialled.spawn(self._follow(effect, queue))
             case effects.Greet():
                 self._greetings.spawn(self._greet(effect))
-            case effects.Note(text, warning):
+            case effects.Log(text, warning):
                 logger.log(logging.WARNING if warning else logging.INFO, "%s", text)
             case _:
                 self.handlers[type(effect)](effect)
 
     async def _greet(self, greet: effects.Greet) -> None:
-        answer = await self._dialer.greet(greet.address, greet.greeting, greet.timeout_seconds)
-        with self.hearing() as node:
+        answer = await self.dialer.greet(greet.address, greet.greeting, greet.timeout_seconds)
+        with self.input(batched=True) as node:
             node.on_answer(greet.address, answer, greet.greeting.callee)
 
-    async def _follow(self, dial: effects.Dial, outbox: _Outbox) -> None:
-        async with self._dialer.channel(dial.address, dial.peer) as channel:
+    async def _follow(self, dial: effects.Dial, queue: _SendQueue) -> None:
+        async with self.dialer.channel(dial.address, dial.peer) as channel:
             try:
-                await self._run_link(dial.link, outbox, Call(channel, "PeerService/Follow"), pb.Order, Node.on_order)
+                await self._run_stream(dial.stream, queue, Call(channel, "PeerService/Follow"))
             except ProtocolError as error:
                 logger.warning("Hanging up on the leader at %s: %s.", dial.address, error)
 
-    async def _run_link(
-        self, link: Link, outbox: _Outbox, stream: Stream, kind: type[M], deliver: Callable[[Node, Link, M], None]
-    ) -> None:
+    async def _run_stream(self, stream_id: StreamId, queue: _SendQueue, stream: Stream) -> None:
         """Raises what was wrong with the other end's last message, if anything."""
-        writer = self._tasks.spawn(outbox.drain_into(stream))
-        reader = self._tasks.spawn(self._read(link, outbox, stream, kind, deliver))
-        await outbox.closed.wait()
-        if outbox.complaint:
-            raise outbox.complaint
-        # A server's last messages go out with its status. A client knows that they did when that status comes.
+        writer = self.tasks.spawn(queue.drain_into(stream))
+        reader = self.tasks.spawn(self._read(stream_id, queue, stream))
+        await queue.closed.wait()
+        if queue.error:
+            raise queue.error
+        # A server's last messages go out with its status. A client knows that its own did when that status comes.
         await asyncio.wait([reader if isinstance(stream, Call) else writer], timeout=_FLUSH_SECONDS)
 
-    async def _read(
-        self, link: Link, outbox: _Outbox, stream: Stream, kind: type[M], deliver: Callable[[Node, Link, M], None]
-    ) -> None:
+    async def _read(self, stream_id: StreamId, queue: _SendQueue, stream: Stream) -> None:
         try:
-            while (message := await stream.receive(kind)) is not None:
-                with self.hearing() if kind is pb.Notice else self.acting() as node:
-                    deliver(node, link, message)
+            while (data := await stream.receive_bytes()) is not None:
+                with self.input(batched=not isinstance(stream, Call)) as node:
+                    if isinstance(stream, Call):
+                        node.on_order(stream_id, parse(pb.Order, data))
+                    else:
+                        node.on_notice(stream_id, parse(pb.Notice, data))
         except StreamClosed as error:
             if error.code in REFUSALS and isinstance(stream, Call):
                 logger.warning("The leader has hung up on this peer: %s.", error)
         except ProtocolError as error:
-            outbox.complaint = error
+            queue.error = error
         finally:
-            self._outboxes.pop(link, None)
-            outbox.close()
-            with self.acting() as node:
-                node.on_closed(link)
+            self._queues.pop(stream_id, None)
+            queue.close()
+            with self.input() as node:
+                node.on_closed(stream_id)

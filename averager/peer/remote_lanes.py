@@ -7,69 +7,62 @@ import grpc
 
 from averager.compression.chunks import Encoded
 from averager.errors import ProtocolError
-from averager.exchange.lanes import LaneBroken, SendingStopped, UploadRefused
+from averager.exchange.lanes import Lane, LaneBroken, SendingStopped, UploadRefused
 from averager.exchange.meter import FlowMeter
-from averager.exchange.reducer import AttemptOver, Reduction
-from averager.swarm.membership.contacts import Trouble
-from averager.swarm.state.peers import View
-from averager.tasks import Tasks, wait_briefly
-from averager.transport.dialer import Dialer, bare_greeting
+from averager.exchange.reducer import AttemptOver, Reducer
+from averager.peer.driver import Driver
+from averager.tasks import Spawn, wait_briefly
 from averager.transport.frames import Frame, pack
 from averager.transport.streams import Call, Stream, StreamClosed
 from averager.wire import pb
+from averager.wire.greetings import DialFailure, bare_greeting
 
-_VERDICT_SECONDS = 1.0  # for a reducer's word to reach the leader, and the leader's to get here
+_VERDICT_SECONDS = 1.0  # for a report to reach the leader, and its verdict to come back
 
 
 class Connections:
     """One connection for chunks to each reducer, kept from round to round."""
 
-    def __init__(self, view: View, dialer: Dialer, tasks: Tasks) -> None:
-        self._view = view
-        self._dialer = dialer
-        self._tasks = tasks
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
         self._open: dict[str, grpc.aio.Channel] = {}
 
-    def open_lane(self, attempt: str, reducer: str) -> "RemoteLane":
+    def to(self, reducer: str, address: str) -> grpc.aio.Channel:
         if reducer not in self._open:
-            self._open[reducer] = self._dialer.channel(self._address(reducer), reducer)
-        header = pb.UploadHeader(attempt=attempt, sender=self._view.me.id)
-        return RemoteLane(self, reducer, Call(self._open[reducer], "PeerService/Reduce"), header)
+            self._open[reducer] = self.driver.dialer.channel(address, reducer)
+        return self._open[reducer]
 
     def drop(self, reducer: str) -> None:
         if connection := self._open.pop(reducer, None):
-            self._tasks.spawn(connection.close())
+            self.driver.tasks.spawn(connection.close())
 
     def drop_all(self) -> None:
         for reducer in list(self._open):
             self.drop(reducer)
 
-    async def probe(self, reducer: str) -> None:
-        if reducer in self._view.roster:
-            answer = await self._dialer.greet(
-                self._address(reducer), bare_greeting(reducer), self._view.silence_seconds
-            )
-            if isinstance(answer, Trouble):
-                raise LaneBroken(answer.reason)
 
-    def _address(self, reducer: str) -> str:
-        return self._view.address_of(self._view.roster[reducer])
+class RemoteLane(Lane):
+    """The sender's end. It never closes its half of the stream, since the reducer counts the chunks."""
 
-
-class RemoteLane:
-    def __init__(self, connections: Connections, reducer: str, call: Call, header: pb.UploadHeader) -> None:
-        self._connections = connections
-        self._reducer = reducer
-        self._call = call
-        self._header: pb.UploadHeader | None = header
+    def __init__(self, connections: Connections, attempt: str, reducer: str) -> None:
+        self._driver, self._reducer, peers = connections.driver, reducer, connections.driver.node.peers
+        self._address = peers.address_of(peers.roster[reducer])
+        self._header = pb.UploadHeader(attempt=attempt, sender=peers.me.id)
+        self._call = Call(connections.to(reducer, self._address), "PeerService/Reduce")
         self._closed = asyncio.Event()
 
+    async def open(self) -> None:
+        await self._send(pb.Upload(header=self._header))
+
     async def send(self, chunk: Encoded) -> None:
-        await self._send_header()
         await self._send(pack(pb.Upload(), chunk))
 
-    async def finish_sending(self) -> None:
-        await self._send_header()  # The reducer counts chunks, so closing this half would only cost a message.
+    async def ping(self) -> None:
+        if self._reducer in (node := self._driver.node).peers.roster:
+            greeting = bare_greeting(self._reducer)
+            answer = await self._driver.dialer.greet(self._address, greeting, node.clock.silence_seconds)
+            if isinstance(answer, DialFailure):
+                raise LaneBroken(answer.reason)
 
     async def receive(self) -> tuple[Encoded, float]:
         try:
@@ -80,7 +73,7 @@ class RemoteLane:
             if error.code == grpc.StatusCode.INVALID_ARGUMENT:
                 raise UploadRefused(str(error)) from None
             if error.code == grpc.StatusCode.INTERNAL:
-                # This replaces any status that crosses a write, ABORTED included. If it was that, a verdict is near.
+                # gRPC reports this in place of any status that crosses a write. If that was ABORTED, a verdict is near.
                 await wait_briefly(self._closed, _VERDICT_SECONDS)
             raise LaneBroken(str(error)) from None
         if data is None:
@@ -88,17 +81,9 @@ class RemoteLane:
         frame = Frame(pb.Chunk, data)
         return frame.chunk(), frame.message.ready_seconds
 
-    async def probe(self) -> None:
-        await self._connections.probe(self._reducer)
-
     def close(self) -> None:
         self._closed.set()
         self._call.cancel()
-
-    async def _send_header(self) -> None:
-        if self._header is not None:
-            header, self._header = self._header, None
-            await self._send(pb.Upload(header=header))
 
     async def _send(self, upload: pb.Upload | bytes) -> None:
         try:
@@ -107,33 +92,33 @@ class RemoteLane:
             raise SendingStopped from None
 
 
-async def serve_lane(stream: Stream, reduction: Reduction, sender: str, tasks: Tasks) -> None:
-    """The reducer's end. A lost sender is not its concern: the sender or the leader notices that."""
+async def serve_lane(stream: Stream, reducer: Reducer, sender: str, spawn: Spawn) -> None:
+    """The reducer's end. It does not report a lost sender, which the sender itself or the leader notices."""
     opened_at, ended = time.monotonic(), asyncio.Event()
-    if owed := reduction.admit(sender):
-        tasks.spawn(_read_uploads(stream, reduction, sender, owed, ended))
+    if expected := reducer.admit(sender):
+        spawn(_read_uploads(stream, reducer, sender, expected, ended))
     try:
-        for index in range(len(reduction.ranges)):
-            mean, ready_at = await reduction.mean(sender, index)
-            reduction.bytes_sent += mean.size_bytes  # first, since the commit can come before the send returns
+        for index in range(len(reducer.ranges)):
+            mean, ready_at = await reducer.mean(sender, index)
+            reducer.bytes_sent += mean.size_bytes  # first, since the commit can come before the send returns
             await stream.send(pack(pb.Chunk(ready_seconds=max(ready_at - opened_at, 0.0)), mean))
     finally:
         ended.set()
 
 
-async def _read_uploads(stream: Stream, reduction: Reduction, sender: str, owed: int, ended: asyncio.Event) -> None:
-    meter = reduction.meters[sender] = FlowMeter(sender, owed, is_upload=True)
+async def _read_uploads(stream: Stream, reducer: Reducer, sender: str, expected: int, ended: asyncio.Event) -> None:
+    meter = reducer.meters[sender] = FlowMeter(sender, expected, is_upload=True)
     try:
-        for index in range(owed):
+        for index in range(expected):
             meter.start_waiting()
             if (data := await stream.receive_bytes()) is None:
                 await wait_briefly(ended, _VERDICT_SECONDS)  # a dropped call looks just like this, until it ends
                 if ended.is_set():
                     return
-                raise ProtocolError(f"the upload ended after {index} of {owed} chunks")
+                raise ProtocolError(f"the upload ended after {index} of {expected} chunks")
             meter.arrived()
-            await reduction.add(sender, Frame(pb.Upload, data).chunk())
+            await reducer.add(sender, Frame(pb.Upload, data).chunk())
     except (StreamClosed, AttemptOver):
         pass
-    except (ProtocolError, RuntimeError, MemoryError) as error:
-        reduction.fail(sender, error)
+    except ProtocolError as error:
+        reducer.refuse(sender, error)

@@ -3,172 +3,160 @@
 import asyncio
 import functools
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
-from averager.compression.chunks import Encoded
+from averager.compression.chunks import Mean
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source
-from averager.errors import OverLimit
+from averager.errors import OverLimit, TensorError, report_crash
 from averager.exchange.exchange import Exchange
-from averager.exchange.reducer import AttemptOver, Reduction
+from averager.exchange.reducer import AttemptOver
 from averager.peer.driver import Driver
-from averager.peer.remote_lanes import Connections
+from averager.peer.remote_lanes import Connections, RemoteLane, serve_lane
 from averager.swarm import effects
-from averager.tasks import Tasks
+from averager.tasks import Spawn
+from averager.transport.streams import Stream
 from averager.wire import pb
 
+Outcome = Mean | pb.Refusal | None  # None: the offer was withdrawn
+
 _ENDED_ATTEMPTS_KEPT = 256
-
-
-@dataclass(frozen=True, slots=True)
-class Mean:
-    """A committed result, still encoded."""
-
-    plan: pb.Plan
-    chunks: Sequence[Encoded]
-    bytes_sent: int
+_MOST_CRASHES = 3  # attempts of one call that may fail unexpectedly, before the call does
 
 
 @dataclass(slots=True)
-class _Call:
+class _Waiter:
     serial: int
     source: Source
-    outcome: asyncio.Future[Mean | pb.Refusal | None]  # None: withdrawn
+    outcome: asyncio.Future[Outcome]
     bytes_sent: int = 0
+    crashed_attempts: set[str] = field(default_factory=set)
 
 
 class Rounds:
-    def __init__(self, driver: Driver, connections: Connections, budget: Budget, tasks: Tasks) -> None:
-        self._budget = budget
-        self._driver = driver
-        self._view = driver.node.view
-        self._connections = connections
-        self._tasks = tasks
-        self._calls: dict[tuple[str, str], _Call] = {}  # by trainer and key
+    def __init__(self, driver: Driver, budget: Budget) -> None:
+        self._driver, self._node, self._budget = driver, driver.node, budget
+        self._connections = Connections(driver)
+        self._waiters: dict[tuple[str, str], _Waiter] = {}  # by trainer and key
         self._exchanges: dict[str, Exchange] = {}
         self._ended: deque[str] = deque(maxlen=_ENDED_ATTEMPTS_KEPT)
+        driver.on_halt = self.close
         driver.handlers |= {
             effects.StartExchange: lambda effect: self._start_exchange(effect.plan),
             effects.EndExchange: lambda effect: self._end_exchange(effect.plan, effect.commit),
             effects.Refuse: lambda effect: self._refuse(effect.refusal),
-            effects.WriteOff: lambda effect: connections.drop(effect.peer),
+            effects.Disconnect: lambda effect: self._connections.drop(effect.peer),
         }
 
-    async def contribute(
-        self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec], source: Source
-    ) -> Mean | pb.Refusal | None:
-        """Returns None if the offer is withdrawn. After it has returned, the source is not read again."""
+    async def contribute(self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec], source: Source) -> Outcome:
+        """After this has returned, the source is not read again."""
+        if self._node.exclusion:
+            return self._node.exclusion
         slot = offer.trainer, offer.key
-        self._end_call(*slot, None)
-        call = self._calls[slot] = _Call(offer.serial, source, asyncio.get_running_loop().create_future())
-        with self._driver.acting() as node:
+        self._answer(*slot, None)
+        waiter = self._waiters[slot] = _Waiter(offer.serial, source, asyncio.get_running_loop().create_future())
+        with self._driver.input() as node:
             node.member.offer(offer, manifest)
         try:
-            return await call.outcome
+            return await waiter.outcome
         finally:
-            if self._calls.get(slot) is call:
+            if self._waiters.get(slot) is waiter:
                 self.withdraw(*slot)
 
     def withdraw(self, trainer: str, key: str) -> None:
-        self._end_call(trainer, key, None)
-        with self._driver.acting() as node:
+        self._answer(trainer, key, None)
+        with self._driver.input() as node:
             node.member.withdraw(trainer, key)
 
     def withdraw_all(self, trainer: str) -> None:
-        for owner, key in list(self._calls):
-            if owner == trainer:
-                self.withdraw(owner, key)
+        for key in [key for owner, key in self._waiters if owner == trainer]:
+            self.withdraw(trainer, key)
 
-    async def reduction(self, attempt: str) -> Reduction:
-        """A sender may hear of a plan before its reducer does."""
-        await self._driver.until(
-            lambda: attempt in self._exchanges or attempt in self._ended, 2 * self._view.silence_seconds
-        )
-        exchange = self._exchanges.get(attempt)
-        if exchange is None or exchange.reduction is None:
+    async def serve_lane(self, stream: Stream, header: pb.UploadHeader) -> None:
+        """A sender may hear of a plan before its reducer does, so this waits for the plan."""
+        attempt, seconds = header.attempt, 2 * self._node.clock.silence_seconds
+        await self._driver.stepped.until(lambda: attempt in self._exchanges or attempt in self._ended, seconds)
+        if (exchange := self._exchanges.get(attempt)) is None or exchange.reducer is None:
             raise AttemptOver
-        return exchange.reduction
+        await serve_lane(stream, exchange.reducer, header.sender, self._spawner_for(exchange.plan))
 
     def close(self) -> None:
+        for slot in list(self._waiters):
+            self._answer(*slot, self._node.exclusion)
         for exchange in list(self._exchanges.values()):
             self._end_exchange(exchange.plan, commit=False)
         self._connections.drop_all()
 
-    # What exchanges tell. One that has ended is no longer heard.
-
-    def staged(self, exchange: Exchange) -> None:
-        with self._driver.acting() as node:
-            node.member.measured(exchange.plan.attempt, exchange.flows())
-            node.member.staged(exchange.plan.attempt)
-
-    def measured(self, exchange: Exchange) -> None:
-        self._driver.node.member.measured(exchange.plan.attempt, exchange.flows())
-
-    def reduced(self, exchange: Exchange, norms: list[float]) -> None:
-        with self._driver.acting() as node:
-            node.member.reduced(exchange.plan.attempt, norms)
-
-    def failed(
-        self, exchange: Exchange, reason: str, *, reducer: str = "", bad_sender: str = "", bad_reducer: str = ""
-    ) -> None:
-        if exchange.plan.attempt not in self._exchanges:
-            return
-        if reducer not in ("", self._view.me.id) and not bad_sender:
-            reason = f"the link to {self._view.name_of(reducer)} failed: {reason}"
-            self._connections.drop(reducer)
-        with self._driver.acting() as node:
-            node.member.failed(exchange.plan.attempt, reason, reducer, bad_sender, bad_reducer)
-
-    def unreadable(self, exchange: Exchange, reason: str) -> None:
-        plan = exchange.plan
-        with self._driver.acting() as node:
-            for trainer, _ in list(self._planned_calls(plan)):
-                node.member.refuse(trainer, plan.key, pb.FAULT_TENSOR, f"The tensors could not be read: {reason}")
-
-    def _refuse(self, refusal: pb.Refusal) -> None:
-        call = self._calls.get((refusal.trainer, refusal.key))
-        if call and call.serial == refusal.serial:
-            self._end_call(refusal.trainer, refusal.key, refusal)
-
     def _start_exchange(self, plan: pb.Plan) -> None:
-        sources = {trainer: call.source for trainer, call in self._planned_calls(plan)}
-        # An embedded trainer's own mean is as much its own business as its tensors are.
-        is_own = any(not isinstance(source, EncodedVector) for source in sources.values())
+        sources = {trainer: waiter.source for trainer, waiter in self._waiters_in(plan).items()}
+        # The budget is for what a peer holds for others. An embedded trainer's own mean does not count.
+        budget = self._budget if all(isinstance(source, EncodedVector) for source in sources.values()) else Budget()
         try:
-            exchange = Exchange(plan, self._view.me.id, sources, Budget() if is_own else self._budget, self)
+            exchange = Exchange(plan, self._node.peers.me.id, sources, budget, functools.partial(self._report, plan))
         except (OverLimit, MemoryError) as error:
             self._ended.append(plan.attempt)
-            asyncio.get_running_loop().call_soon(self._decline, plan, f"there is no room for the mean: {error}")
+            self._fail(plan, f"there is no room for the mean: {error}", sources)
             return
         self._exchanges[plan.attempt] = exchange
-        open_lane = functools.partial(self._connections.open_lane, plan.attempt)
-        exchange.start(self._tasks, open_lane, self._view.heartbeat_seconds)
-
-    def _decline(self, plan: pb.Plan, reason: str) -> None:
-        with self._driver.acting() as node:
-            node.member.failed(plan.attempt, reason, self._view.me.id)
-            for trainer, _ in list(self._planned_calls(plan)):
-                node.member.refuse(trainer, plan.key, pb.FAULT_PEER, f"At this trainer's peer {reason}.")
+        open_lane = functools.partial(RemoteLane, self._connections, plan.attempt)
+        exchange.start(self._spawner_for(plan), open_lane, self._node.clock.heartbeat_seconds)
 
     def _end_exchange(self, plan: pb.Plan, commit: bool) -> None:
         self._ended.append(plan.attempt)
         if (exchange := self._exchanges.pop(plan.attempt, None)) is None:
             return
         chunks = exchange.close()
-        for trainer, call in list(self._planned_calls(plan)):
-            call.bytes_sent += exchange.bytes_sent
+        for trainer, waiter in self._waiters_in(plan).items():
+            waiter.bytes_sent += exchange.bytes_sent
             if commit:
-                self._end_call(trainer, plan.key, Mean(plan, chunks, call.bytes_sent))
+                self._answer(trainer, plan.key, Mean(plan, chunks, waiter.bytes_sent))
 
-    def _planned_calls(self, plan: pb.Plan) -> Iterator[tuple[str, _Call]]:
-        me, key = self._view.me.id, plan.key
-        for contribution in plan.contributions:
-            call = self._calls.get((contribution.trainer, key)) if contribution.peer == me else None
-            if call and call.serial == contribution.serial:
-                yield contribution.trainer, call
+    def _report(self, plan: pb.Plan, progress: pb.Progress) -> None:
+        if plan.attempt not in self._exchanges:
+            return
+        progress.attempt = plan.attempt
+        if progress.reducer not in ("", self._node.peers.me.id) and not progress.bad_sender:
+            progress.reason = f"the link to {self._node.peers.name_of(progress.reducer)} failed: {progress.reason}"
+            self._connections.drop(progress.reducer)
+        with self._driver.input() if progress.stage or progress.norms else nullcontext():  # flows alone need no step
+            self._node.member.on_progress(progress)
 
-    def _end_call(self, trainer: str, key: str, outcome: Mean | pb.Refusal | None) -> None:
-        call = self._calls.pop((trainer, key), None)
-        if call and not call.outcome.done():
-            call.outcome.set_result(outcome)
+    def _spawner_for(self, plan: pb.Plan) -> Spawn:
+        return functools.partial(self._driver.tasks.spawn, on_failure=functools.partial(self._on_error, plan))
+
+    def _on_error(self, plan: pb.Plan, error: BaseException) -> None:
+        """Unreadable tensors end their calls at once. Any other error fails the attempt, and the next may succeed."""
+        waiters = self._waiters_in(plan) if plan.attempt in self._exchanges else {}
+        if isinstance(error, TensorError):
+            with self._driver.input() as node:
+                for trainer in waiters:
+                    node.member.refuse(trainer, plan.key, pb.FAULT_TENSOR, str(error))
+            return
+        for waiter in waiters.values():
+            waiter.crashed_attempts.add(plan.attempt)
+        hopeless = [trainer for trainer, waiter in waiters.items() if len(waiter.crashed_attempts) >= _MOST_CRASHES]
+        self._fail(plan, report_crash("a task of the exchange", error), hopeless)
+
+    def _fail(self, plan: pb.Plan, reason: str, refused_trainers: Iterable[str]) -> None:
+        """For this peer's own failure. It names itself as the reducer at fault, and so loses its share for a while."""
+        with self._driver.input(batched=True) as node:
+            me = node.peers.me.id
+            node.member.on_progress(pb.Progress(attempt=plan.attempt, stage=pb.STAGE_FAILED, reason=reason, reducer=me))
+            for trainer in refused_trainers:
+                node.member.refuse(trainer, plan.key, pb.FAULT_PEER, f"At this trainer's peer {reason}.")
+
+    def _refuse(self, refusal: pb.Refusal) -> None:
+        waiter = self._waiters.get((refusal.trainer, refusal.key))
+        if waiter and waiter.serial == refusal.serial:
+            self._answer(refusal.trainer, refusal.key, refusal)
+
+    def _waiters_in(self, plan: pb.Plan) -> dict[str, _Waiter]:
+        own = (c for c in plan.contributions if c.peer == self._node.peers.me.id)
+        return {c.trainer: w for c in own if (w := self._waiters.get((c.trainer, plan.key))) and w.serial == c.serial}
+
+    def _answer(self, trainer: str, key: str, outcome: Outcome) -> None:
+        waiter = self._waiters.pop((trainer, key), None)
+        if waiter and not waiter.outcome.done():
+            waiter.outcome.set_result(outcome)

@@ -1,35 +1,43 @@
 """The gRPC service for trainers in other processes. It gives each of them a local attachment."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
 
 from averager import limits
+from averager.compression.chunks import Mean
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import norm_before
 from averager.errors import AuthError, NonFiniteChunk, OverLimit, ProtocolError
 from averager.identity import invite_of, may_speak_for
 from averager.peer.attachment import LocalAttachment
 from averager.peer.driver import Driver
-from averager.peer.rounds import Mean
-from averager.peer.transfer.router import Relay
+from averager.peer.rounds import Outcome, Rounds
+from averager.peer.transfer import StateTransfer
 from averager.security.gate import Caller
-from averager.swarm.state.peers import HEARTBEATS_PER_SILENCE
-from averager.tasks import Silence, Tasks
+from averager.tasks import Silence
 from averager.transport.frames import pack
 from averager.transport.receiving import receive_manifest, receive_values
 from averager.transport.streams import Stream, StreamClosed
 from averager.wire import pb
-from averager.wire.checks import check_activity, check_key, check_ledger, check_newcomer, check_offer, check_training
+from averager.wire.checks import (
+    check_activity,
+    check_attaching_trainer,
+    check_key,
+    check_ledger,
+    check_offer,
+    check_training,
+)
+from averager.wire.greetings import HEARTBEATS_PER_SILENCE
+from averager.wire.phases import is_last
 
 SLOWEST_REDIAL_SECONDS = 1.0  # of a trainer that has lost its server
 _MEAN_KEPT_SECONDS = 30.0
 
 
 class _LastMeans:
-    """Each trainer's last mean of each key, for a while: its download may break off."""
+    """Keeps each trainer's last mean of each key for a while, in case its download breaks off."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[str, str], tuple[int, Mean, asyncio.TimerHandle]] = {}
@@ -52,41 +60,30 @@ class _LastMeans:
 
 
 class TrainerService:
-    def __init__(
-        self,
-        driver: Driver,
-        relay: Relay,
-        attach: Callable[[pb.Trainer], LocalAttachment],
-        budget: Budget,
-        tasks: Tasks,
-    ) -> None:
-        self._budget = budget
-        self._driver = driver
-        self._relay = relay
-        self._attach = attach
-        self._tasks = tasks
+    def __init__(self, driver: Driver, rounds: Rounds, transfer: StateTransfer, budget: Budget) -> None:
+        self._driver, self._rounds, self._transfer, self._budget = driver, rounds, transfer, budget
         self._attached: dict[str, LocalAttachment] = {}
         self._listeners: set[Silence] = set()
         self._answering: set[asyncio.Future[None]] = set()
         self._last_means = _LastMeans()
-        self._regrouping: asyncio.Task[None] | None = None
+        self._reattach_wait: asyncio.Task[None] | None = None
         self._closed = False
 
     async def close(self, grace_seconds: float) -> None:
-        """Lets committed means reach their trainers, which then look for this peer's next start."""
+        """Lets committed means reach their trainers, which then dial until this peer is back."""
         self._closed = True
         if self._answering:
             await asyncio.wait(self._answering, timeout=grace_seconds)
         for silence in self._listeners:
             silence.stop()
         self._last_means.clear()
-        if self._regrouping is not None:
-            self._regrouping.cancel()
+        if self._reattach_wait is not None:
+            self._reattach_wait.cancel()
 
     async def Attach(self, stream: Stream, caller: Caller) -> None:
-        first, me = await stream.expect(pb.Presence), self._driver.node.view.me
+        first, me = await stream.expect(pb.Presence), self._driver.node.peers.me
         caller.require_to_be(first.trainer.id)
-        check_newcomer(first.trainer)
+        check_attaching_trainer(first.trainer)
         check_ledger(first.ledger)
         if not may_speak_for(me.id, first.trainer.id):
             raise AuthError(f"it runs on the invite for {invite_of(me.id)!r}, and hosts only trainers that do too")
@@ -131,23 +128,22 @@ class TrainerService:
 
     async def NextWish(self, stream: Stream, caller: Caller) -> None:
         attachment = self._find(caller, (await stream.expect(pb.TrainerId)).trainer)
-        wish, pipe = await attachment.next_wish()
-        self._relay.expect(wish.ticket, pipe)
-        await stream.send(wish)
+        request, pipe = await attachment.next_request()
+        self._transfer.expect(request.ticket, pipe)
+        await stream.send(request)
 
-    async def _take_part(
-        self, stream: Stream, attachment: LocalAttachment, offer: pb.Offer
-    ) -> Mean | pb.Refusal | None:
-        slot, serial, is_last = (offer.trainer, offer.key), offer.serial, offer.phase != pb.PHASE_P
+    async def _take_part(self, stream: Stream, attachment: LocalAttachment, offer: pb.Offer) -> Outcome:
+        slot, serial = (offer.trainer, offer.key), offer.serial
+        is_last_phase = is_last(offer.phase)  # now, because a commit moves the offer on to its next phase
         again = self._last_means.take(slot, serial)
         manifest, _claim, vector = await self._receive(stream, offer)
-        if again is not None and is_last:
-            outcome: Mean | pb.Refusal | None = again
+        if again is not None and is_last_phase:
+            outcome: Outcome = again
         else:
-            if self._regrouping is not None:
-                await asyncio.wait([self._regrouping])
+            if self._reattach_wait is not None:
+                await asyncio.wait([self._reattach_wait])
             outcome = await attachment.contribute(offer, manifest, vector)
-        if isinstance(outcome, Mean) and is_last:
+        if isinstance(outcome, Mean) and is_last_phase:
             self._last_means.keep(slot, serial, outcome)
         return outcome
 
@@ -161,31 +157,31 @@ class TrainerService:
             raise ProtocolError(f"the upload ended before its {values} values")
         if await stream.receive_bytes() is not None:
             raise ProtocolError(f"the upload goes on after its {values} values")
-        if offer.reduction == pb.REDUCTION_CLIPPED:  # else its neighbours here would pay for its lie
+        if offer.reduction == pb.REDUCTION_CLIPPED:  # a false norm would get this whole peer suspended
             offer.norm = await asyncio.to_thread(norm_before, vector, exact_from)
         return manifest, claim, vector
 
     async def _host(self, stream: Stream, first: pb.Presence) -> None:
-        trainer, view = first.trainer, self._driver.node.view
+        trainer, node = first.trainer, self._driver.node
         if earlier := self._attached.get(trainer.id):
             earlier.drop()
-        if first.ledger and self._regrouping is None and not view.ledger.knows(trainer.id):
-            # It has outlived this server's last start. Others have too, and may know of a later round.
-            self._regrouping = self._tasks.spawn(asyncio.sleep(1.5 * SLOWEST_REDIAL_SECONDS))
-        view.ledger.merge(first.ledger)
-        attachment = self._attached[trainer.id] = self._attach(trainer)
+        if first.ledger and self._reattach_wait is None and not node.ledger.knows(trainer.id):
+            # This server has restarted. Offers wait for its other trainers, which may know of a later round.
+            self._reattach_wait = self._driver.tasks.spawn(asyncio.sleep(1.5 * SLOWEST_REDIAL_SECONDS))
+        node.ledger.merge(first.ledger)
+        attachment = self._attached[trainer.id] = LocalAttachment(self._driver, self._rounds, self._transfer, trainer)
         silence = Silence()
         self._listeners.add(silence)
         try:
-            self._tasks.spawn(self._converse(stream, attachment, silence))
-            await silence.wait(lambda: view.silence_seconds, HEARTBEATS_PER_SILENCE)
+            self._driver.tasks.spawn(self._exchange_heartbeats(stream, attachment, silence))
+            await silence.wait(lambda: node.clock.silence_seconds, HEARTBEATS_PER_SILENCE)
         finally:
             self._listeners.discard(silence)
             attachment.drop()
             if self._attached.get(trainer.id) is attachment:
                 del self._attached[trainer.id]
 
-    async def _converse(self, stream: Stream, attachment: LocalAttachment, silence: Silence) -> None:
+    async def _exchange_heartbeats(self, stream: Stream, attachment: LocalAttachment, silence: Silence) -> None:
         with suppress(StreamClosed, ProtocolError):
             while attachment.is_attached:
                 await stream.send(self._describe(attachment))
@@ -203,7 +199,7 @@ class TrainerService:
             trainer=attachment.trainer,
             address=attachment.address,
             waiting=[pb.Waiting(key=key, reason=reason) for key, reason in attachment.reasons().items()],
-            silence_seconds=self._driver.node.view.silence_seconds,
+            silence_seconds=self._driver.node.clock.silence_seconds,
         )
 
     async def _contribution(self, stream: Stream, caller: Caller) -> tuple[LocalAttachment, str, int]:

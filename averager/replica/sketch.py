@@ -38,7 +38,7 @@ def _sketch_part(values: torch.Tensor, shift: int) -> torch.Tensor:
 
 @functools.cache
 def _signs(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    random = np.random.RandomState(0)  # the one stream that NumPy has frozen
+    random = np.random.RandomState(0)  # NumPy keeps this generator's stream fixed
     shapes = (_PROJECTIONS, _ROW), (2 * _ROWS_AT_ONCE, _PROJECTIONS)
     across, down = (torch.tensor(random.choice([-1, 1], shape), dtype=torch.float32, device=device) for shape in shapes)
     return across, down

@@ -14,7 +14,7 @@ def invite_in(secret: str | None) -> str:
 
 
 def credentials_for(secret: str | None, own_id: str) -> Credentials | None:
-    """It blocks for a moment."""
+    """It blocks while the key is derived."""
     if secret is None:
         return None
     return _valid_invite(secret) if is_invite(secret) else Authority(secret).holder(own_id)
@@ -29,6 +29,6 @@ def authority_of(secret: str | None, action: str) -> Authority:
 
 def _valid_invite(token: str) -> Credentials:
     credentials = read_invite(token[max(token.find(INVITE_PREFIX), 0) :].rstrip("\"'`"))
-    if reason := credentials.lapse():
+    if reason := credentials.why_expired():
         raise AuthError(sentence(reason))
     return credentials

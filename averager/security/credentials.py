@@ -27,7 +27,7 @@ class Credentials:
     authority: x509.Certificate
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
-    names_key: bytes  # which all members have
+    names_key: bytes  # all members have it. It keys the hash of invites' names.
     invite: str  # its name; empty for a holder of the secret
 
     def in_pem(self) -> tuple[bytes, bytes, bytes]:
@@ -39,20 +39,20 @@ class Credentials:
     def expires(self) -> datetime.datetime:
         return self.certificate.not_valid_after_utc
 
-    def lapse(self) -> str | None:
-        """Why they are no good any more, by this machine's clock."""
+    def why_expired(self) -> str | None:
+        """None while they are valid by this machine's clock."""
         return self.expiry_reason() if datetime.datetime.now(datetime.UTC) >= self.expires else None
 
     def expiry_reason(self) -> str:
         return f"the invite for {self.invite!r} expired on {self.expires:%Y-%m-%d at %H:%M} UTC. Ask for a new one"
 
     def server_name(self, member_id: str) -> str:
-        """One that only a peer with a right to this id answers to."""
+        """The DNS name that only a peer entitled to this id has in its certificate."""
         invite = invite_of(member_id)
         return server_name_of(invite_subject(self.names_key, invite)) if invite else ANY_HOLDER
 
     def subject_for(self, member_id: str) -> str:
-        """That of a certificate that vouches for this id."""
+        """The subject that a certificate must have to be entitled to this id."""
         invite = invite_of(member_id)
         return invite_subject(self.names_key, invite) if invite or is_invited(member_id) else member_id
 
@@ -67,7 +67,7 @@ class Credentials:
 
 
 def invite_subject(names_key: bytes, name: str) -> str:
-    """A server shows its certificate to anyone who connects, so only members can tell whose it is."""
+    """A keyed hash, since a server shows its certificate to anyone who connects."""
     return _INVITED + hmac.digest(names_key, fold(name).encode(), "sha256")[:16].hex()
 
 

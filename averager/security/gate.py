@@ -1,33 +1,21 @@
-"""What every call passes: who is calling, whether they still may, and one status for each kind of refusal."""
+"""What every call passes: who is calling, whether they still may, and whether there is room."""
 
 import asyncio
 import datetime
 import functools
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NamedTuple
 
-import grpc
 from cryptography import x509
 
 from averager import limits
 from averager.errors import AuthError, OverLimit, ProtocolError
 from averager.security.credentials import NEVER, Credentials, invite_subject, subject_of
-from averager.transport.streams import StreamClosed
 from averager.wire import pb
 
-Context = grpc.aio.ServicerContext[Any, Any]
 
-_STATUSES = {
-    AuthError: grpc.StatusCode.PERMISSION_DENIED,
-    OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    ProtocolError: grpc.StatusCode.INVALID_ARGUMENT,
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(NamedTuple):
     """Without TLS nothing is known of it, and it may claim to be anyone."""
 
     subject: str
@@ -57,20 +45,16 @@ class Gate:
         for limit in [limit for limit, caller in self._calls.items() if caller == subject and not limit.expired()]:
             limit.reschedule(asyncio.get_running_loop().time())
 
-    async def admit(self, context: Context, serve: Callable[[Caller], Awaitable[Any]], *, even_revoked: bool) -> Any:
-        caller = self._identify(context)
-        try:
-            return await self._serve(caller, serve, even_revoked)
-        except StreamClosed as error:
-            await context.abort(error.code, str(error))
-        except (AuthError, OverLimit, ProtocolError) as error:
-            status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-            await context.abort(status, str(error)[:1000])
+    def identify(self, address: str, tls: Mapping[str, Iterable[bytes]]) -> Caller:
+        if self._credentials is None:
+            return Caller(address)
+        subject, expires = _read(next(iter(tls["x509_pem_cert"])))
+        return Caller(subject, expires, self._revoked.get(subject), self._credentials)
 
-    async def _serve(self, caller: Caller, serve: Callable[[Caller], Awaitable[Any]], even_revoked: bool) -> Any:
+    async def admit(self, caller: Caller, serve: Callable[[], Awaitable[None]], *, even_revoked: bool) -> None:
         seconds_left = (caller.expires - datetime.datetime.now(datetime.UTC)).total_seconds()
         if seconds_left <= 0 or (caller.revocation and not even_revoked):
-            raise self._lapsed(caller)
+            raise self._invite_ended(caller)
         if len(self._calls) >= limits.STREAMS or self._counts[caller.subject] >= limits.STREAMS_A_CALLER:
             raise OverLimit(f"a peer serves {limits.STREAMS} calls at once, {limits.STREAMS_A_CALLER} for each caller")
         limit = asyncio.timeout(None if caller.expires == NEVER else seconds_left)
@@ -78,10 +62,10 @@ class Gate:
         self._counts[caller.subject] += 1
         try:
             async with limit:
-                return await serve(caller)
+                await serve()
         except TimeoutError:
             if limit.expired():
-                raise self._lapsed(caller) from None
+                raise self._invite_ended(caller) from None
             raise
         finally:
             del self._calls[limit]
@@ -89,15 +73,8 @@ class Gate:
             if not self._counts[caller.subject]:
                 del self._counts[caller.subject]
 
-    def _lapsed(self, caller: Caller) -> AuthError:
+    def _invite_ended(self, caller: Caller) -> AuthError:
         return AuthError(f"the invite has {'been revoked' if caller.subject in self._revoked else 'expired'}")
-
-    def _identify(self, context: Context) -> Caller:
-        """Before anything is awaited: these two methods segfault once a call has ended."""
-        if self._credentials is None:
-            return Caller(context.peer())
-        subject, expires = _read(next(iter(context.auth_context()["x509_pem_cert"])))
-        return Caller(subject, expires, self._revoked.get(subject), self._credentials)
 
 
 @functools.lru_cache(maxsize=limits.PEERS)

@@ -22,16 +22,14 @@ class RevocationFiles:
         self._folder = state_dir / "revoked" / hashlib.sha256(credentials.names_key).hexdigest()[:16]  # one a swarm
 
     def load(self) -> list[pb.Revocation]:
-        """Going on without one would let its volunteer back in."""
+        """An unreadable file is an error, since skipping it would let its volunteer back in."""
         try:
-            return [
-                self._read(self._folder / name) for name in sorted(os.listdir(self._folder)) if name.endswith(".json")
-            ]
+            return [self._read(path) for path in sorted(self._folder.iterdir()) if path.suffix == ".json"]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
             raise ConfigError(
-                f"Cannot read {error.filename}: {error.strerror}. Mend that, or set --state-dir."
+                f"Cannot read {error.filename}: {error.strerror}. Fix that, or set --state-dir."
             ) from None
 
     def save(self, revocation: pb.Revocation) -> None:
@@ -42,13 +40,8 @@ class RevocationFiles:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 _write_whole(path, json.dumps(content))
         except OSError as error:
-            logger.warning(
-                "The revocation of %r cannot be saved in %s (%s). After a restart only other peers will know of it. "
-                "Set --state-dir.",
-                revocation.name,
-                self._folder,
-                error.strerror,
-            )
+            problem = f"The revocation of {revocation.name!r} cannot be saved in {self._folder} ({error.strerror})"
+            logger.warning("%s. After a restart only other peers will know of it. Set --state-dir.", problem)
 
     def _read(self, path: Path) -> pb.Revocation:
         try:

@@ -1,93 +1,80 @@
 """The work that a node hands to whoever runs it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from averager.wire import pb
 
-# One control stream. Whoever runs the node numbers those that it accepts from 1 up; those dialled are negative.
-Link = int
+# Names one control stream. Whoever runs the node numbers those that it accepts from 1 up. Dialled ones are negative.
+StreamId = int
 
 
-@dataclass(frozen=True, slots=True)
-class Greet:
-    """Answer with exactly one `Node.on_answer`."""
+class Greet(NamedTuple):
+    """Send a greeting, and answer with exactly one `Node.on_answer`."""
 
     address: str
     greeting: pb.Greeting
     timeout_seconds: float
 
 
-@dataclass(frozen=True, slots=True)
-class Dial:
+class Dial(NamedTuple):
     """Open a control stream to a leader."""
 
-    link: Link
+    stream: StreamId
     address: str
-    peer: str  # that must answer there
+    peer: str  # the id of the peer that must answer there
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
-    link: Link
+class Send(NamedTuple):
+    stream: StreamId
     message: pb.Notice | pb.Order
 
 
-@dataclass(frozen=True, slots=True)
-class HangUp:
+class HangUp(NamedTuple):
     """Close a control stream, after what was sent on it."""
 
-    link: Link
+    stream: StreamId
 
 
-@dataclass(frozen=True, slots=True)
-class StartExchange:
-    """Move an attempt's chunks, and tell the member when it is staged or has failed."""
+class StartExchange(NamedTuple):
+    """Move an attempt's chunks, and report to `Member.on_progress`."""
 
     plan: pb.Plan
 
 
-@dataclass(frozen=True, slots=True)
-class EndExchange:
+class EndExchange(NamedTuple):
     """Stop an attempt. On commit its staged mean goes to the trainers that still wait for it."""
 
     plan: pb.Plan
     commit: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Refuse:
+class Refuse(NamedTuple):
     """End a trainer's call with an error."""
 
     refusal: pb.Refusal
 
 
-@dataclass(frozen=True, slots=True)
-class WriteOff:
-    """A peer has left the roster: connections to it can go."""
+class Disconnect(NamedTuple):
+    """Close the connections to a peer that has left the roster."""
 
     peer: str
 
 
-@dataclass(frozen=True, slots=True)
-class PassWish:
-    """Ask a trainer of this peer for what another lacks, and send that to the leader."""
+class ServeState(NamedTuple):
+    """Pass a request to a donor on this peer, and send its answer to the leader."""
 
-    wish: pb.StateRequest
+    request: pb.StateRequest
 
 
-@dataclass(frozen=True, slots=True)
-class Revoke:
-    """An invite has just become known to be revoked: end its calls, and remember it."""
+class Revoke(NamedTuple):
+    """End the calls of an invite that is newly known to be revoked, and store the revocation."""
 
     revocation: pb.Revocation
 
 
-@dataclass(frozen=True, slots=True)
-class Note:
-    """Something for the log."""
-
+class Log(NamedTuple):
     text: str
     warning: bool = False
 
 
-Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | WriteOff | PassWish | Revoke | Note
+Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | Disconnect | ServeState | Revoke | Log

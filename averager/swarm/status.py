@@ -6,20 +6,19 @@ from averager.wire import pb
 
 
 def status_of(node: Node) -> pb.Status:
-    view = node.view
-    status = pb.Status(roster=pb.Roster(leadership=view.leadership, peers=view.roster.values()))
-    status.failures.extend(pb.Failure(age_seconds=view.now - at, reason=reason) for at, reason in view.failures)
+    status = pb.Status(roster=pb.Roster(leadership=node.leadership, peers=node.peers.roster.values()))
+    status.failures.extend(pb.Failure(age_seconds=node.clock.now - at, reason=why) for at, why in node.outbox.failures)
     if isinstance(node.role, Leader):
-        _add_leaders_view(status, node.role)
+        _add_leaders_knowledge(status, node.role)
         return status
-    for trainer in node.member.trainers.values():
-        line = status.trainers.add(trainer=trainer, peer=view.me.id)
-        for key, reason in node.reasons(trainer.id).items():
-            line.waiting.add(trainer=trainer.id, key=key, reason=reason)
+    for trainer_id, trainer in node.member.trainers.items():
+        line = status.trainers.add(trainer=trainer.info, peer=node.peers.me.id)
+        for key, reason in node.reasons(trainer_id).items():
+            line.waiting.add(trainer=trainer_id, key=key, reason=reason)
     return status
 
 
-def _add_leaders_view(status: pb.Status, leader: Leader) -> None:
+def _add_leaders_knowledge(status: pb.Status, leader: Leader) -> None:
     statistics = leader.statistics
     for peer in leader.roster.followers:
         link = status.peers.add(id=peer, share=statistics.shares.get(peer, 0.0))

@@ -1,4 +1,4 @@
-"""Outgoing connections, and greetings whose failure says what to mend."""
+"""Outgoing connections, and greetings whose failure says what to fix."""
 
 import asyncio
 import os
@@ -12,12 +12,18 @@ from averager.config.values import parse_switch
 from averager.errors import ConfigError, ProtocolError
 from averager.identity import fold
 from averager.security.credentials import ANY_MEMBER, Credentials
-from averager.swarm.membership.contacts import Answer, Cause, Trouble
-from averager.swarm.state.peers import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION, revoked_reason
 from averager.transport import options
 from averager.transport.streams import REFUSALS, StreamClosed, unary
 from averager.wire import pb
 from averager.wire.checks import check_greeting
+from averager.wire.greetings import (
+    Cause,
+    DialFailure,
+    GreetingResult,
+    bare_greeting,
+    revoked_reason,
+    version_mismatch,
+)
 
 _SAME_SECRET = "Give every peer and trainer the same one, or an invite made with it, in AVERAGER_SECRET"
 
@@ -27,23 +33,20 @@ class Dialer:
         self._credentials = credentials
         # Left to itself, gRPC sends even loopback traffic to whatever `http_proxy` names.
         use_proxy = parse_switch(os.environ.get("AVERAGER_USE_PROXY") or False, "AVERAGER_USE_PROXY")
-        self._options: list[tuple[str, int | str]] = [
-            *options.CHANNEL,
-            ("grpc.enable_http_proxy", int(use_proxy)),
-        ]
+        self._options: list[tuple[str, int | str]] = [*options.CHANNEL, ("grpc.enable_http_proxy", int(use_proxy))]
 
     def channel(self, address: str, peer: str = "") -> grpc.aio.Channel:
-        """A connection of its own, which the caller closes. With `peer`, only one with a right to that id will do."""
+        """A connection of its own, which the caller closes. With `peer`, the server must be entitled to that id."""
         target = f"dns:///{address}"  # a bare "unix:7700" would be read as a scheme
         if (own := self._credentials) is None:
             return grpc.aio.insecure_channel(target, self._options)
         override = "grpc.ssl_target_name_override", own.server_name(peer) if peer else ANY_MEMBER
         return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*own.in_pem()), [*self._options, override])
 
-    async def greet(self, address: str, greeting: pb.Greeting | None, timeout_seconds: float) -> Answer:
-        """On a fresh connection, so that no earlier failure's backoff stands in for an answer."""
-        if self._credentials and (reason := self._credentials.lapse()):
-            return Trouble(Cause.INVITE, reason)
+    async def greet(self, address: str, greeting: pb.Greeting | None, timeout_seconds: float) -> GreetingResult:
+        """On a fresh connection, so that the backoff after an earlier failure cannot fail it."""
+        if self._credentials and (reason := self._credentials.why_expired()):
+            return DialFailure(Cause.INVITE, reason)
         greeting = greeting or bare_greeting()
         if self._credentials and not greeting.callee:
             timeout_seconds *= 2  # it takes two connections
@@ -51,19 +54,19 @@ class Dialer:
             async with asyncio.timeout(timeout_seconds):
                 return await self._greet(address, greeting)
         except TimeoutError:
-            return Trouble(Cause.PORT, f"no answer in {timeout_seconds:g} s (a firewall, NAT, or a frozen peer)")
+            return DialFailure(Cause.PORT, f"no answer in {timeout_seconds:g} s (a firewall, NAT, or a frozen peer)")
 
-    async def _greet(self, address: str, greeting: pb.Greeting) -> Answer:
+    async def _greet(self, address: str, greeting: pb.Greeting) -> GreetingResult:
         try:
             answer = await self._proven_answer(address, greeting)
         except StreamClosed as error:
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
-                return Trouble(Cause.VERSION, "the gRPC server there does not speak Averager's protocol version 1")
+                return DialFailure(Cause.VERSION, "the gRPC server there does not speak Averager's protocol version 1")
             if error.code in REFUSALS:
-                return Trouble(Cause.PORT, f"it refuses this side's greeting: {error}")
+                return DialFailure(Cause.PORT, f"it refuses this side's greeting: {error}")
             trouble = await self._diagnose(address) or await self._diagnose_no_secret(address)
-            return trouble or Trouble(Cause.PORT, "it is starting, stopping, or not a peer of this swarm")
-        return version_trouble(answer) or self._own_revocation(answer) or _flaw(answer) or answer
+            return trouble or DialFailure(Cause.PORT, "it is starting, stopping, or not a peer of this swarm")
+        return version_mismatch(answer) or self._own_revocation(answer) or _malformed(answer) or answer
 
     async def _proven_answer(self, address: str, greeting: pb.Greeting) -> pb.Greeting:
         """gRPC shows a client nothing of the server's certificate. It can only demand a name, once it knows which."""
@@ -79,29 +82,29 @@ class Dialer:
         async with self.channel(address, peer) as channel:
             return await unary(channel, "PeerService/Greet", greeting, pb.Greeting)
 
-    def _own_revocation(self, answer: pb.Greeting) -> Trouble | None:
+    def _own_revocation(self, answer: pb.Greeting) -> DialFailure | None:
         own = self._credentials
         if own and own.invite and any(r.name == fold(own.invite) and own.is_genuine(r) for r in answer.revocations):
-            return Trouble(Cause.INVITE, revoked_reason(own.invite), tuple(answer.revocations))
+            return DialFailure(Cause.INVITE, revoked_reason(own.invite), tuple(answer.revocations))
         return None
 
-    async def _diagnose(self, address: str) -> Trouble | None:
+    async def _diagnose(self, address: str) -> DialFailure | None:
         """gRPC says little more than "socket closed", so this takes the same steps by hand."""
         try:
             host, port = parse_address(address)
             _, writer = await asyncio.open_connection(host, port)
         except (socket.gaierror, UnicodeError, ConfigError):
-            return Trouble(Cause.NAME, "its host name does not resolve")
+            return DialFailure(Cause.NAME, "its host name does not resolve")
         except OSError as error:
             refused = isinstance(error, ConnectionRefusedError) or error.errno is None
             why = "nothing listens on that port" if refused else os.strerror(error.errno or 0).lower()
-            return Trouble(Cause.PORT, why)
+            return DialFailure(Cause.PORT, why)
         try:
             return await self._diagnose_secret(writer)
         finally:
             writer.transport.abort()
 
-    async def _diagnose_secret(self, writer: asyncio.StreamWriter) -> Trouble | None:
+    async def _diagnose_secret(self, writer: asyncio.StreamWriter) -> DialFailure | None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.set_alpn_protocols(["h2"])
         if self._credentials:
@@ -110,12 +113,12 @@ class Dialer:
             await writer.start_tls(context, server_hostname=ANY_MEMBER)
         except ssl.SSLCertVerificationError:
             problem = "its secret differs from this one" if self._credentials else "it needs a secret, and none is set"
-            return Trouble(Cause.SECRET, f"{problem}. {_SAME_SECRET}")
+            return DialFailure(Cause.SECRET, f"{problem}. {_SAME_SECRET}")
         except OSError:
             pass
         return None
 
-    async def _diagnose_no_secret(self, address: str) -> Trouble | None:
+    async def _diagnose_no_secret(self, address: str) -> DialFailure | None:
         """A peer without TLS mostly just resets a handshake, so only a greeting in the clear tells. It is empty."""
         if self._credentials is None:
             return None
@@ -123,26 +126,12 @@ class Dialer:
             await Dialer(None)._ask(address, pb.Greeting())
         except StreamClosed:
             return None
-        return Trouble(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
+        return DialFailure(Cause.SECRET, f"it runs without a secret, and one is set here. {_SAME_SECRET}")
 
 
-def bare_greeting(callee: str = "") -> pb.Greeting:
-    return pb.Greeting(version=PROTOCOL_VERSION, oldest_version=OLDEST_PROTOCOL_VERSION, callee=callee)
-
-
-def _flaw(answer: pb.Greeting) -> Trouble | None:
+def _malformed(answer: pb.Greeting) -> DialFailure | None:
     try:
         check_greeting(answer)
     except ProtocolError as error:
-        return Trouble(Cause.PORT, f"its answer is malformed: {error}")
-    return None if answer.peer.id else Trouble(Cause.PORT, "it does not say who it is")
-
-
-def version_trouble(greeting: pb.Greeting) -> Trouble | None:
-    if greeting.version >= OLDEST_PROTOCOL_VERSION and greeting.oldest_version <= PROTOCOL_VERSION:
-        return None
-    return Trouble(
-        Cause.VERSION,
-        f"it speaks protocol versions {greeting.oldest_version} to {greeting.version}, and this side "
-        f"{OLDEST_PROTOCOL_VERSION} to {PROTOCOL_VERSION}. Upgrade the older one",
-    )
+        return DialFailure(Cause.PORT, f"its answer is malformed: {error}")
+    return None if answer.peer.id else DialFailure(Cause.PORT, "it does not say who it is")

@@ -7,8 +7,8 @@ with the values alone, written by hand, and then one with all the rest. Any othe
 from typing import Generic, TypeVar
 
 from averager.compression.chunks import Encoded
-from averager.transport.streams import parse
 from averager.wire import pb
+from averager.wire.checks import parse
 
 Carrier = TypeVar("Carrier", bound=pb.Chunk | pb.Upload | pb.Submission | pb.Answer)
 
@@ -16,7 +16,7 @@ _LENGTH_DELIMITED = 2
 
 
 class Frame(Generic[Carrier]):
-    """One that has arrived."""
+    """A frame that has arrived."""
 
     def __init__(self, kind: type[Carrier], data: bytes) -> None:
         start, stop = _find_values(kind, data)
@@ -40,11 +40,8 @@ def _chunk_in(message: pb.Chunk | pb.Upload | pb.Submission | pb.Answer) -> pb.C
 
 def _head(kind: type[Carrier], size: int) -> bytes:
     inner = _field_head(pb.Chunk.VALUES_FIELD_NUMBER, size)
-    return (
-        inner
-        if kind is pb.Chunk
-        else _field_head(kind.DESCRIPTOR.fields_by_name["chunk"].number, len(inner) + size) + inner
-    )
+    outer = kind.DESCRIPTOR.fields_by_name.get("chunk")
+    return _field_head(outer.number, len(inner) + size) + inner if outer else inner
 
 
 def _field_head(number: int, size: int) -> bytes:

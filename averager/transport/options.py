@@ -1,4 +1,4 @@
-"""Channel and server options. gRPC ignores a misspelt one without a word."""
+"""Channel and server options. gRPC ignores a misspelt one silently."""
 
 _KEEPALIVE = [
     # Liveness is the protocol's own heartbeats. Pings only keep NAT mappings open and reap dead connections,
@@ -12,10 +12,7 @@ _KEEPALIVE = [
 
 CHANNEL = [
     *_KEEPALIVE,
-    (
-        "grpc.use_local_subchannel_pool",
-        1,
-    ),  # else heartbeats share a connection with chunks, and queue behind them
+    ("grpc.use_local_subchannel_pool", 1),  # else heartbeats share a connection with chunks, and queue behind them
     ("grpc.enable_retries", 0),  # else every sent message is kept for a replay
     ("grpc.max_reconnect_backoff_ms", 2_000),
 ]

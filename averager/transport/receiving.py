@@ -5,19 +5,19 @@ from averager.errors import ProtocolError
 from averager.transport.frames import Frame
 from averager.transport.streams import Stream
 from averager.wire import pb
-from averager.wire.manifests import Assembly
+from averager.wire.manifests import ManifestBuilder
 
 _BYTES_AN_ENTRY = 256  # that Python adds
 
 
 async def receive_manifest(stream: Stream, budget: Budget) -> tuple[list[pb.TensorSpec], object]:
-    """With the manifest comes its claim on the budget, to be held for as long."""
-    assembly, claims = Assembly(), []
+    """Also returns the manifest's claim on the budget, which the caller holds while it holds the manifest."""
+    builder, claims = ManifestBuilder(), []
     while (submission := await stream.expect(pb.Submission)).HasField("manifest"):
-        assembly.add(submission.manifest)
+        builder.add(submission.manifest)
         claims.append(budget.allocate(submission.ByteSize() + _BYTES_AN_ENTRY * (1 + len(submission.manifest.tensors))))
         if submission.manifest.last:
-            return assembly.specs, claims
+            return builder.specs, claims
     raise ProtocolError("the manifest lacks its last page")
 
 

@@ -1,6 +1,7 @@
 """A gRPC server with the standard health and reflection services."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -9,12 +10,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from averager.config.address import Address
-from averager.errors import ConfigError
+from averager.errors import AveragerError, ConfigError, report_crash
 from averager.security.credentials import Credentials
-from averager.security.gate import Caller, Context, Gate
+from averager.security.gate import Caller, Gate
 from averager.transport import options
 from averager.transport.interfaces import check_port
-from averager.transport.streams import Stream
+from averager.transport.streams import STATUSES, Stream, StreamClosed
 from averager.v1 import peer_pb2, trainer_pb2
 
 # Each method of a service is one of these, and parses its own messages: gRPC would only log one that it cannot.
@@ -59,8 +60,13 @@ class Server:
         """On the wire a unary call is a stream of one message."""
         is_greeting = method.name == "Greet"  # which is how a volunteer learns of their revocation
 
-        async def handle(_: object, context: Context) -> None:
-            await self.gate.admit(context, lambda caller: serve(Stream(context), caller), even_revoked=is_greeting)
+        async def handle(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            caller = self.gate.identify(context.peer(), context.auth_context())  # first: both segfault after the call
+            try:
+                await self.gate.admit(caller, lambda: serve(Stream(context), caller), even_revoked=is_greeting)
+            except Exception as error:
+                with suppress(grpc.aio.InternalError):  # gRPC takes no status while a write is in flight
+                    await context.abort(*_status_for(error))
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -69,3 +75,10 @@ class Server:
             return self._server.add_insecure_port(target)
         authority, key, certificate = own.in_pem()
         return self._server.add_secure_port(target, grpc.ssl_server_credentials([(key, certificate)], authority, True))
+
+
+def _status_for(error: Exception) -> tuple[grpc.StatusCode, str]:
+    if isinstance(error, StreamClosed):
+        return error.code, str(error)
+    reason = str(error) if isinstance(error, AveragerError) else report_crash("a call's handler", error)
+    return next(code for kind, code in STATUSES.items() if isinstance(error, kind)), reason[:1000]

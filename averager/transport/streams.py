@@ -6,17 +6,23 @@ Never cancel a task that is inside `receive`: gRPC leaks or drops the message. E
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
-from averager.errors import ProtocolError
+from averager.errors import AuthError, OverLimit, ProtocolError
+from averager.wire.checks import M, parse
 
-M = TypeVar("M", bound=Message)
-
-# The other side has understood, and asking again would not help.
-REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.RESOURCE_EXHAUSTED)
+CRASHED = grpc.StatusCode.DATA_LOSS  # unlike UNKNOWN and INTERNAL, gRPC never sets it for a lost connection
+# The status for each kind of error. After any of these, asking again would not help.
+STATUSES = {
+    AuthError: grpc.StatusCode.PERMISSION_DENIED,
+    OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ProtocolError: grpc.StatusCode.INVALID_ARGUMENT,
+    Exception: CRASHED,
+}
+REFUSALS = STATUSES.values()
 
 
 class StreamClosed(Exception):
@@ -32,12 +38,12 @@ class Stream:
         self._call = call
 
     async def send(self, message: Message | bytes) -> None:
-        with _one_failure():
+        with _as_stream_closed():
             await self._call.write(message if isinstance(message, bytes) else message.SerializeToString())
 
     async def receive_bytes(self) -> bytes | None:
         """None at the end. A server cannot tell a clean end from a dropped call, so it has to count."""
-        with _one_failure():
+        with _as_stream_closed():
             data = await self._call.read()
         return data if isinstance(data, bytes) else None
 
@@ -65,30 +71,23 @@ class Call(Stream):
         await super().send(message)
 
     async def finish_sending(self) -> None:
-        with _one_failure():
+        with _as_stream_closed():
             await self._call.done_writing()
 
     def cancel(self) -> None:
         self._call.cancel()
 
     async def _connect(self) -> None:
-        """A write that waits for the connection itself never returns if the call is cancelled meanwhile."""
+        """Done apart from the first write, which would never return if the call were cancelled while it connects."""
         connecting = asyncio.ensure_future(self._call.wait_for_connection())
         self._call.add_done_callback(lambda _: connecting.cancel())
-        with _one_failure():
+        with _as_stream_closed():
             await connecting
         self._is_connected = True
 
 
-def parse(kind: type[M], data: bytes) -> M:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise ProtocolError(f"{len(data)} bytes cannot be parsed as a {kind.__name__}") from None
-
-
 @contextmanager
-def _one_failure() -> Iterator[None]:
+def _as_stream_closed() -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as error:
@@ -107,9 +106,9 @@ async def unary(
 ) -> M:
     """Fails with `StreamClosed` alone."""
     call: Any = channel.unary_unary(f"/averager.v1.{method}")
-    with _one_failure():
+    with _as_stream_closed():
         data = await call(request.SerializeToString(), timeout=timeout_seconds)
     try:
         return parse(kind, data or b"")
     except ProtocolError as error:
-        raise StreamClosed(grpc.StatusCode.DATA_LOSS, str(error)) from None
+        raise StreamClosed(CRASHED, str(error)) from None

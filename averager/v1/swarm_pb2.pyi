@@ -205,6 +205,7 @@ class PeerInfo(google.protobuf.message.Message):
     BANDWIDTH_MBPS_FIELD_NUMBER: builtins.int
     REACHABILITY_FIELD_NUMBER: builtins.int
     UNREACHABLE_REASON_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random, and new at each start. On an invite it ends in "@" and the invite's name."""
     name: builtins.str
@@ -219,6 +220,9 @@ class PeerInfo(google.protobuf.message.Message):
     """The leader's finding."""
     unreachable_reason: builtins.str
     """Why the leader's call failed."""
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it can do beyond the first release, which lists none."""
     def __init__(
         self,
         *,
@@ -229,8 +233,9 @@ class PeerInfo(google.protobuf.message.Message):
         bandwidth_mbps: builtins.float = ...,
         reachability: global___Reachability.ValueType = ...,
         unreachable_reason: builtins.str = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bandwidth_mbps", b"bandwidth_mbps", "id", b"id", "name", b"name", "reachability", b"reachability", "standalone", b"standalone", "unreachable_reason", b"unreachable_reason"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["address", b"address", "bandwidth_mbps", b"bandwidth_mbps", "features", b"features", "id", b"id", "name", b"name", "reachability", b"reachability", "standalone", b"standalone", "unreachable_reason", b"unreachable_reason"]) -> None: ...
 
 global___PeerInfo = PeerInfo
 
@@ -404,6 +409,7 @@ class Trainer(google.protobuf.message.Message):
     DESERTED_BY_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Formed as a peer's is."""
     run: builtins.str
@@ -428,6 +434,9 @@ class Trainer(google.protobuf.message.Message):
     @property
     def training(self) -> averager.v1.training_pb2.Training:
         """Set once its optimizer has started."""
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in PeerInfo."""
     def __init__(
         self,
         *,
@@ -442,9 +451,10 @@ class Trainer(google.protobuf.message.Message):
         deserted_by: builtins.str = ...,
         activity: global___Activity | None = ...,
         training: averager.v1.training_pb2.Training | None = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["activity", b"activity", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["activity", b"activity", "deserted_by", b"deserted_by", "id", b"id", "leaving", b"leaving", "min_trainers", b"min_trainers", "name", b"name", "patience_seconds", b"patience_seconds", "paused", b"paused", "run", b"run", "seniority", b"seniority", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["activity", b"activity", "deserted_by", b"deserted_by", "features", b"features", "id", b"id", "leaving", b"leaving", "min_trainers", b"min_trainers", "name", b"name", "patience_seconds", b"patience_seconds", "paused", b"paused", "run", b"run", "seniority", b"seniority", "training", b"training"]) -> None: ...
 
 global___Trainer = Trainer
 

@@ -91,24 +91,51 @@ class Step(google.protobuf.message.Message):
     HISTORY_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
     UNUSED_FIELD_NUMBER: builtins.int
+    PROPOSALS_FIELD_NUMBER: builtins.int
     @property
     def history(self) -> global___History:
         """What the step follows."""
     note: builtins.bytes
-    """Hyper-parameters and sketches. A plan has one contributor's, as docs/training.md says."""
+    """Its metadata: hyper-parameters and sketches. A plan has one contributor's, or `proposals`."""
     unused: builtins.bytes
     """A little-endian bit for each tensor that has no gradient. A plan has their AND."""
+    @property
+    def proposals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proposal]:
+        """In a plan whose contributors' metadata differ: the trainers choose among these. Needs the feature "metadata-vote"."""
     def __init__(
         self,
         *,
         history: global___History | None = ...,
         note: builtins.bytes = ...,
         unused: builtins.bytes = ...,
+        proposals: collections.abc.Iterable[global___Proposal] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["history", b"history", "note", b"note", "unused", b"unused"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["history", b"history", "note", b"note", "proposals", b"proposals", "unused", b"unused"]) -> None: ...
 
 global___Step = Step
+
+@typing_extensions.final
+class Proposal(google.protobuf.message.Message):
+    """One version of a step's metadata."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METADATA_FIELD_NUMBER: builtins.int
+    VOTES_FIELD_NUMBER: builtins.int
+    metadata: builtins.bytes
+    """As in Step.note."""
+    votes: builtins.int
+    """How many contributors offered these very bytes."""
+    def __init__(
+        self,
+        *,
+        metadata: builtins.bytes = ...,
+        votes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["metadata", b"metadata", "votes", b"votes"]) -> None: ...
+
+global___Proposal = Proposal
 
 @typing_extensions.final
 class Donor(google.protobuf.message.Message):

@@ -1,26 +1,40 @@
 """What a message from another process must satisfy before any state machine sees it.
 
-Fields that this release does not know pass, since a later one may send them. They count towards the sizes.
+Fields that this release does not know pass, since a later one may send them. They count towards the sizes. On a
+control stream unknown enum values pass too, and only the offer or attempt that holds one is refused.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from averager import limits
 from averager.config.address import parse_destination
 from averager.errors import ConfigError, OverLimit, ProtocolError
 from averager.identity import invite_of, may_speak_for, name_prefix
-from averager.swarm.links.shares import MOST_CHUNKS, MOST_REDUCERS
+from averager.text import list_names
 from averager.wire import pb
-from averager.wire.vector import BLOCK, LARGEST_CHUNK, VALUE_BYTES
+from averager.wire.features import needed_by, own_features
+from averager.wire.vector import BLOCK, LARGEST_CHUNK, MOST_CHUNKS
+
+M = TypeVar("M", bound=Message)
 
 _MOST_STEP_SAMPLES = 2**44
 _LONGEST_TEXT = 4096
 _LARGEST_LINE_BYTES = 4096  # of what describes one peer, trainer or commit
 _LARGEST_OFFER_BYTES = 2**19
 _LONGEST_NAME = 2 * limits.NAME_CHARACTERS  # a name gains its invite's, and a number on a clash
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ProtocolError(f"{len(data)} bytes cannot be parsed as a {kind.__name__}") from None
 
 
 def check_greeting(greeting: pb.Greeting) -> None:
@@ -46,18 +60,18 @@ def check_order(order: pb.Order) -> None:
         case "roster":
             _check_roster(order.roster)
         case "plan":
-            check_plan(order.plan)
+            _check_plan(order.plan)
         case "redirect":
             _check_leadership(order.redirect)
         case "standing":
             _at_most(len(order.standing.name + order.standing.deserted_by), 3 * _LONGEST_NAME, "characters in names")
-            _counts(order.standing.seniority)
+            _check_count(order.standing.seniority)
         case "wish":
-            check_wish(order.wish)
+            check_state_request(order.wish)
 
 
-def check_newcomer(trainer: pb.Trainer) -> None:
-    """With room for all that is added later, or its peer would be hung up on for reporting it."""
+def check_attaching_trainer(trainer: pb.Trainer) -> None:
+    """Stricter than for a report, to leave room for the fields that its peer and the leader add."""
     _check_trainer(trainer)
     _at_most(trainer.ByteSize(), _LARGEST_LINE_BYTES // 2, "bytes that describe a trainer")
     _at_most(len(trainer.name), _LONGEST_NAME - 64, "characters in a name")
@@ -80,37 +94,56 @@ def check_training(training: pb.Training) -> None:
     _check_history(training.history)
 
 
-def check_wish(wish: pb.StateRequest) -> None:
-    _at_most(wish.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a wish")
-    _require(wish.hops < 2**16, "a wish has come too far")
+def check_state_request(request: pb.StateRequest) -> None:
+    _at_most(request.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a state request")
+    _require(request.hops < 2**16, "a state request has made too many hops")
 
 
 def check_offer(offer: pb.Offer) -> None:
+    _check_offer(offer)
+    _require_known(offer)
+
+
+def check_plan(plan: pb.Plan) -> None:
+    _check_plan(plan)
+    _require_known(plan)
+
+
+def check_ledger(ledger: Iterable[pb.Counted]) -> None:
+    for entry in ledger:
+        _at_most(entry.ByteSize(), _LARGEST_LINE_BYTES // 4, "bytes in a ledger's line")
+        _check_count(entry.round)
+
+
+def _require_known(message: pb.Offer | pb.Plan) -> None:
+    unknown = needed_by(message).difference(own_features())
+    _require(not unknown, f"this release does not know {list_names(sorted(unknown))}")
+
+
+def _check_offer(offer: pb.Offer) -> None:
     _at_most(offer.ByteSize(), _LARGEST_OFFER_BYTES, "bytes in an offer")
     check_key(offer.key)
-    _require(
-        0 <= offer.state <= pb.OFFER_STATE_SKIPPING and offer.failures <= limits.FAILURES,
-        "an offer is in no known state",
-    )
+    _at_most(offer.failures, limits.FAILURES, "failures of an offer")
     if offer.state == pb.OFFER_STATE_SKIPPING:
         return
-    _check_vector(offer.values, offer.exact_values, offer.wire_dtype, offer)
+    _check_vector(offer.values, offer.exact_values)
     _check_amounts(offer.weight, offer.norm)
     if offer.HasField("step"):
         _at_most(offer.weight, _MOST_STEP_SAMPLES, "samples in a step")
         _check_history(offer.step.history)
 
 
-def check_plan(plan: pb.Plan) -> None:
+def _check_plan(plan: pb.Plan) -> None:
+    _at_most(len(plan.step.proposals), limits.PROPOSALS, "proposals in a step")
     _at_most(len(plan.contributions), limits.TRAINERS, "trainers in a round")
-    _at_most(len(plan.shares), MOST_REDUCERS, "reducers in a round")
+    _at_most(len(plan.shares), limits.REDUCERS, "reducers in a round")
     _at_most(max(len(plan.key), len(plan.run), len(plan.attempt)), limits.NAME_CHARACTERS, "characters in a name")
-    _counts(plan.round)
+    _check_count(plan.round)
     for contribution in plan.contributions:
         _check_amounts(contribution.weight, contribution.norm)
         _at_most(contribution.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a contribution's line")
-        is_sound = contribution.wire_dtype in VALUE_BYTES and contribution.failures <= limits.FAILURES
-        _require(is_sound and 0 <= contribution.factor <= 1, "a contribution's dtype or factor is out of range")
+        _at_most(contribution.failures, limits.FAILURES, "failures of a contribution")
+        _require(0 <= contribution.factor <= 1, "a contribution's factor is out of range")
     _require(any(contribution.weight for contribution in plan.contributions), "a plan has no weight")
     _require(_is_unique([c.trainer for c in plan.contributions]), "a plan names a trainer twice")
     _check_shares(plan)
@@ -118,20 +151,14 @@ def check_plan(plan: pb.Plan) -> None:
         _check_history(plan.step.history)
 
 
-def check_ledger(ledger: Iterable[pb.Counted]) -> None:
-    for entry in ledger:
-        _at_most(entry.ByteSize(), _LARGEST_LINE_BYTES // 4, "bytes in a ledger's line")
-        _counts(entry.round)
-
-
 def _check_hello(hello: pb.Hello) -> None:
     _check_peer(hello.peer)
     _at_most(hello.peer.ByteSize(), _LARGEST_LINE_BYTES // 2, "bytes that describe a peer")  # the leader adds to it
     _require(not hello.carrier or may_speak_for(hello.carrier, hello.peer.id), "a volunteer carries another's stream")
-    _counts(hello.term)
+    _check_count(hello.term)
     _at_most(len(hello.plans), limits.ATTEMPTS_A_PEER, "open attempts")
     for plan in hello.plans:
-        check_plan(plan)
+        _check_plan(plan)
     check_ledger(hello.ledger)
     _check_report(hello.report, hello.peer.id)
 
@@ -143,12 +170,12 @@ def _check_report(report: pb.Report, sender: str) -> None:
         _check_trainer(trainer)
         _require(may_speak_for(sender, trainer.id), "a volunteer's peer hosts another's trainer")
     for offer in report.offers:
-        check_offer(offer)
+        _check_offer(offer)
     _require(_is_unique([(offer.trainer, offer.key) for offer in report.offers]), "a trainer has two offers on a key")
     for progress in report.attempts:
         _at_most(len(progress.reason), _LONGEST_TEXT, "characters in a reason")
-        is_sound = all(0 <= flow.fraction <= 1 and 0 <= flow.seconds < math.inf for flow in progress.flows)
-        _require(is_sound and all(norm >= 0 for norm in progress.norms), "a measurement is out of range")
+        is_valid = all(0 <= flow.fraction <= 1 and 0 <= flow.seconds < math.inf for flow in progress.flows)
+        _require(is_valid and all(norm >= 0 for norm in progress.norms), "a measurement is out of range")
     check_ledger(report.ledger)
 
 
@@ -157,7 +184,7 @@ def _check_trainer(trainer: pb.Trainer) -> None:
     _at_most(len(trainer.run), limits.NAME_CHARACTERS, "characters in a run's name")
     _require(trainer.min_trainers > 0 and trainer.patience_seconds >= 0, "min_trainers or patience is out of range")
     _at_most(len(trainer.deserted_by), _LONGEST_NAME + 16, "characters in a name")
-    _counts(trainer.seniority)
+    _check_count(trainer.seniority)
     if trainer.HasField("training"):
         check_training(trainer.training)
 
@@ -172,7 +199,7 @@ def _check_roster(roster: pb.Roster) -> None:
 
 def _check_leadership(leadership: pb.Leadership) -> None:
     _check_peer(leadership.leader)
-    _counts(leadership.term)
+    _check_count(leadership.term)
 
 
 def _check_peer(peer: pb.PeerInfo) -> None:
@@ -203,17 +230,14 @@ def _check_shares(plan: pb.Plan) -> None:
     spans = [(share.start, share.stop) for share in plan.shares]
     is_tiled = spans == list(itertools.pairwise(bounds)) and all(a < b and b % BLOCK == 0 for a, b in spans)
     _require(is_tiled and _is_unique([share.peer for share in plan.shares]), "the shares do not tile the vector")
-    _check_vector(bounds[-1], plan.exact_values, plan.result_dtype, plan)
+    _check_vector(bounds[-1], plan.exact_values)
     is_in_range = max(bounds[-1] / MOST_CHUNKS, 1) <= plan.chunk_values <= LARGEST_CHUNK
     _require(is_in_range and plan.chunk_values % BLOCK == 0, "the size of chunks is out of range")
 
 
-def _check_vector(values: int, exact_values: int, dtype: int, kind: pb.Offer | pb.Plan) -> None:
+def _check_vector(values: int, exact_values: int) -> None:
     _at_most(values, limits.VALUES, "values in a round")
     _require(values % BLOCK == exact_values % BLOCK == 0 and exact_values <= values, "a vector is not whole blocks")
-    _require(dtype in VALUE_BYTES, f"{dtype} is no wire dtype")
-    _require(0 <= kind.phase <= pb.PHASE_Q, "the phase is of no known kind")
-    _require(0 <= kind.reduction <= pb.REDUCTION_MEDIAN, "the reduction is of no known kind")
 
 
 def _check_amounts(weight: float, norm: float) -> None:
@@ -222,11 +246,11 @@ def _check_amounts(weight: float, norm: float) -> None:
 
 
 def _check_history(history: pb.History) -> None:
-    _counts(max(history.samples, history.step))
+    _check_count(max(history.samples, history.step))
     _at_most(history.ByteSize(), 64, "bytes in a history")
 
 
-def _counts(number: int) -> None:
+def _check_count(number: int) -> None:
     _require(number <= limits.COUNT, f"a count of {number} is out of range")
 
 

@@ -1,4 +1,4 @@
-"""The clipped reduction: caps by the norms that trainers claim, and holding them to those claims."""
+"""The clipped reduction: caps that follow from the norms that trainers declare, and the check of those norms."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ _SMALLEST_NORM = 1e-30  # below this the codecs' rounding is no longer relative
 
 
 def set_factors(contributions: Iterable[pb.Contribution]) -> None:
-    weighted = _weighted(contributions)
+    weighted = with_weight(contributions)
     norm_cap, weight_cap = _cap(c.norm for c in weighted), _cap(c.weight for c in weighted)
     total = sum(min(contribution.weight, weight_cap) for contribution in weighted)
     for contribution in weighted:
@@ -23,24 +23,24 @@ def set_factors(contributions: Iterable[pb.Contribution]) -> None:
 def shrink_of(plan: pb.Plan, trainer: str) -> float:
     """What the cap on norms has left of a trainer's values: 1 in any other reduction."""
     clipped = [c for c in plan.contributions if c.trainer == trainer and c.clipped]
-    return _shrink(clipped[0], _cap(c.norm for c in _weighted(plan.contributions))) if clipped else 1.0
+    return _shrink(clipped[0], _cap(c.norm for c in with_weight(plan.contributions))) if clipped else 1.0
 
 
-def find_liar(plan: pb.Plan, measured: Mapping[str, Sequence[float]]) -> tuple[pb.Contribution, str] | None:
-    """Takes the norms that each reducer found in its share. With the liar comes the reducer that found the most."""
-    for index, contribution in enumerate(_weighted(plan.contributions)):
+def find_understated_norm(plan: pb.Plan, measured: Mapping[str, Sequence[float]]) -> tuple[pb.Contribution, str] | None:
+    """Takes the norms that each reducer measured in its share. Also returns the reducer that measured the most."""
+    for index, contribution in enumerate(with_weight(plan.contributions)):
         found = {reducer: norms[index] for reducer, norms in measured.items() if index < len(norms)}
         if math.hypot(*found.values()) > _ROUNDING * contribution.norm + _SMALLEST_NORM:
             return contribution, max(found, key=found.__getitem__)
     return None
 
 
-def _weighted(contributions: Iterable[pb.Contribution]) -> list[pb.Contribution]:
+def with_weight(contributions: Iterable[pb.Contribution]) -> list[pb.Contribution]:
     return [contribution for contribution in contributions if contribution.weight]
 
 
 def _cap(amounts: Iterable[float]) -> float:
-    """By the lower median, so that of two trainers the larger does not set its own."""
+    """By the lower median, so that the larger of two trainers does not set its own cap."""
     return _CAP * statistics.median_low(amounts)
 
 

@@ -2,17 +2,17 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from averager import limits
-from averager.errors import OverLimit
+from averager.errors import MismatchError, OverLimit
 from averager.wire import pb
 
 _PAGE_TENSORS = 500
 _ENTRIES_A_TENSOR = 2
 
 
-class Assembly:
+class ManifestBuilder:
     """A manifest whose pages are arriving."""
 
     def __init__(self) -> None:
@@ -26,12 +26,12 @@ class Assembly:
         if len(self.specs) + len(page.tensors) > _ENTRIES_A_TENSOR * limits.TENSORS:
             raise OverLimit(f"a round may have {limits.TENSORS:,} tensors")
         for spec in page.tensors:
-            if excess := excess_of(spec.name, len(spec.shape)):
+            if excess := exceeded_limit(spec.name, len(spec.shape)):
                 raise OverLimit(excess)
         self.specs += page.tensors
 
 
-def excess_of(name: str, dimensions: int) -> str | None:
+def exceeded_limit(name: str, dimensions: int) -> str | None:
     if len(name) > limits.TENSOR_NAME_CHARACTERS:
         return f"the name of tensor {name[:40]!r}… has more than {limits.TENSOR_NAME_CHARACTERS:,} characters"
     if dimensions > limits.DIMENSIONS:
@@ -50,6 +50,12 @@ def paginate(digest: bytes, manifest: Sequence[pb.TensorSpec]) -> Iterator[pb.Ma
         yield pb.ManifestPage(digest=digest, tensors=tensors, last=first + _PAGE_TENSORS >= len(manifest))
 
 
+def require_same_model(saved: Mapping[str, Sequence[int]], current: Mapping[str, Sequence[int]]) -> None:
+    if saved != current:
+        there, here = ([pb.TensorSpec(name=n, shape=s) for n, s in shapes.items()] for shapes in (saved, current))
+        raise MismatchError(f"The loaded state is for another model: {first_difference(there, here)}.")
+
+
 def first_difference(expected: Sequence[pb.TensorSpec], found: Sequence[pb.TensorSpec]) -> str:
     """Compares a trainer's tensors (`found`) with its run's, in words for that trainer."""
     theirs, ours = dict(_shapes(expected)), dict(_shapes(found))
@@ -64,4 +70,5 @@ def first_difference(expected: Sequence[pb.TensorSpec], found: Sequence[pb.Tenso
 
 
 def _shapes(manifest: Sequence[pb.TensorSpec]) -> list[tuple[str, tuple[int, ...]]]:
-    return [(spec.name, tuple(spec.shape)) for spec in manifest if spec.kind != pb.KIND_POWERSGD_Q]
+    """Each tensor once, though it has an entry for each phase that carries it."""
+    return list({spec.name: tuple(spec.shape) for spec in manifest}.items())

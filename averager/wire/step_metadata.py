@@ -1,47 +1,50 @@
-"""A step's note: the hyper-parameters that all apply, and now and then sketches of the weights. Compressed JSON."""
+"""A step's metadata: the hyper-parameters that all apply, and now and then sketches of the weights.
 
+It travels as compressed JSON. The leader relays the contributors' versions, and each trainer makes the same choice.
+"""
+
+import copy
 import json
 import math
 import zlib
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from averager.errors import ProtocolError
+from averager.wire import pb
 
 DRIFT = 1e-5  # of the weights' norm: about a hundred roundings
-_MOST_CANDIDATES = 16
-_LONGEST_NOTE = 4 * 2**20
+_LONGEST_JSON = 4 * 2**20
 
 
-def write_note(note: dict[str, Any]) -> bytes:
-    return zlib.compress(json.dumps(note).encode())
+class StepMetadata(NamedTuple):
+    settings: dict[str, Any]
+    counters: dict[str, int]  # the model's integer buffers
+    sketch: Sequence[float] = ()  # of the trainable weights
+    frozen: Sequence[float] = ()  # a sketch of the others
+
+    def encode(self) -> bytes:
+        return zlib.compress(json.dumps({key: value for key, value in self._asdict().items() if value != ()}).encode())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        try:
+            match fields := json.loads(zlib.decompressobj().decompress(data, _LONGEST_JSON)):
+                case {"settings": dict(), "counters": dict()}:
+                    return cls(**{name: fields[name] for name in cls._fields if name in fields})
+        except (zlib.error, ValueError, RecursionError) as error:
+            raise ProtocolError(f"A step's hyper-parameters cannot be read: {error}.") from None
+        raise ProtocolError("A step's hyper-parameters are missing.")
 
 
-def read_note(data: bytes) -> dict[str, Any]:
-    try:
-        note: dict[str, Any] = json.loads(zlib.decompressobj().decompress(data, _LONGEST_NOTE))
-        match note:
-            case {"settings": dict(), "counters": dict()}:
-                return note
-    except (zlib.error, ValueError, RecursionError) as error:
-        raise ProtocolError(f"A step's hyper-parameters cannot be read: {error}.") from None
-    raise ProtocolError("A step's hyper-parameters are missing.")
-
-
-def choose_note(notes: Sequence[bytes], *, by_vote: bool) -> bytes:
-    """The first that is sound, and whose sketch most trainers bear out. With `by_vote`, its settings as well.
-
-    Else one trainer's NaN learning rate, or its damaged weights, would become everyone's.
-    """
-    sound = {data: note for data in dict.fromkeys(notes) if (note := _if_sound(data))}
-    votes = Counter(data for data in notes if data in sound)
-
-    def is_borne_out(note: dict[str, Any]) -> bool:
-        return 2 * sum(count for data, count in votes.items() if _agree(note, sound[data], by_vote)) > votes.total()
-
-    candidates = list(sound)[:_MOST_CANDIDATES]
-    return next((data for data in candidates if is_borne_out(sound[data])), candidates[0] if sound else notes[0])
+def with_metadata_chosen(plan: pb.Plan) -> pb.Plan:
+    """A plan that has one contributor's metadata in place of any proposals."""
+    if not plan.step.proposals:
+        return plan
+    chosen = copy.copy(plan)
+    chosen.step.note = _choose(plan.step.proposals, compare_settings=plan.reduction != pb.REDUCTION_MEAN)
+    chosen.step.ClearField("proposals")
+    return chosen
 
 
 def distance(one: Sequence[float], other: Sequence[float]) -> float:
@@ -50,26 +53,35 @@ def distance(one: Sequence[float], other: Sequence[float]) -> float:
     return gap and gap / max(one[0], other[0], 1e-30)
 
 
-def _if_sound(data: bytes) -> dict[str, Any] | None:
-    try:
-        note = read_note(data)
-        settings = note["settings"]
-        rates = [group.get("lr") or 0.0 for group in settings.get("groups", [settings])]
-        if "sketch" in note:
-            distance(note["sketch"], note["frozen"])  # only to see that they are well-formed
-        return note if settings and math.isfinite(sum(rates)) and not holds_nan(settings) else None
-    except (ProtocolError, RecursionError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-        return None
-
-
-def _agree(one: dict[str, Any], other: dict[str, Any], in_settings: bool) -> bool:
-    ours, theirs = one.get("sketch", ()), other.get("sketch", ())
-    is_near = len(ours) == len(theirs) and (not ours or distance(ours, theirs) <= DRIFT)
-    return is_near and not (in_settings and one["settings"] != other["settings"])
-
-
 def holds_nan(tree: Any) -> bool:
     if isinstance(tree, dict | list | tuple):
         return any(map(holds_nan, tree.values() if isinstance(tree, dict) else tree))
     differs = tree != tree  # of a tensor, value by value
     return bool(differs if isinstance(differs, bool) else differs.any())
+
+
+def _choose(proposals: Sequence[pb.Proposal], *, compare_settings: bool) -> bytes:
+    """The first that is valid and that a majority agrees with, so that one trainer's NaN or drift cannot spread."""
+    valid = [(proposal, metadata) for proposal in proposals if (metadata := _if_valid(proposal.metadata))]
+    for proposal, metadata in valid:
+        agreeing = sum(other.votes for other, theirs in valid if _agree(metadata, theirs, compare_settings))
+        if 2 * agreeing > sum(other.votes for other, _ in valid):
+            return proposal.metadata
+    return (valid[0][0] if valid else proposals[0]).metadata
+
+
+def _if_valid(data: bytes) -> StepMetadata | None:
+    try:
+        metadata = StepMetadata.decode(data)
+        settings = metadata.settings
+        rates = [group.get("lr") or 0.0 for group in settings.get("groups", [settings])]
+        if metadata.sketch != ():
+            distance(metadata.sketch, metadata.frozen)  # raises if they are malformed
+        return metadata if settings and math.isfinite(sum(rates)) and not holds_nan(settings) else None
+    except (ProtocolError, RecursionError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        return None
+
+
+def _agree(one: StepMetadata, other: StepMetadata, compare_settings: bool) -> bool:
+    is_near = len(one.sketch) == len(other.sketch) and (not one.sketch or distance(one.sketch, other.sketch) <= DRIFT)
+    return is_near and not (compare_settings and one.settings != other.settings)

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
+from averager.replica.journal import CAPACITY_BYTES
 from averager_client import DiLoCo, SwarmOptimizer
-from averager_client._optim.catch_up.journal import CAPACITY_BYTES
 from benchmarks.rounds.gradients import transformer_shapes
 from benchmarks.rounds.memory import PeakMemory
 from benchmarks.training.fleet import TRAINERS, Seat, launch

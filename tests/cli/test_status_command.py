@@ -9,6 +9,7 @@ from averager.cli.status_command import fetch_report
 from averager.errors import AuthError, PeerError
 from averager.security.access import credentials_for
 from averager.transport import dialer
+from averager.wire import greetings, pb
 from tests.support import SECRET, free_address, on_peer_loop
 
 
@@ -85,7 +86,8 @@ def test_a_secret_that_does_not_match_is_named(swarm, theirs, ours, reason):
 
 def test_another_protocol_version_is_named(swarm, monkeypatch):
     address = swarm.server().address
-    monkeypatch.setattr(dialer, "OLDEST_PROTOCOL_VERSION", 98)
-    monkeypatch.setattr(dialer, "PROTOCOL_VERSION", 99)
+    monkeypatch.setattr(greetings, "OLDEST_PROTOCOL_VERSION", 98)
+    monkeypatch.setattr(greetings, "PROTOCOL_VERSION", 99)
+    monkeypatch.setattr("averager.swarm.node.bare_greeting", lambda _: pb.Greeting(version=1, oldest_version=1))
     with pytest.raises(PeerError, match=r"\(protocol version\).*this side 98 to 99"):
         ask(address)

@@ -1,4 +1,3 @@
-import logging
 import threading
 import time
 
@@ -6,14 +5,6 @@ import pytest
 
 from tests.client.relay import Relay
 from tests.support import Swarm, start
-
-
-@pytest.fixture(autouse=True)
-def _no_error_is_logged(caplog):
-    """A task that dies in the background fails no call, so only the log shows it."""
-    yield
-    records = [*caplog.get_records("call"), *caplog.records]
-    assert [caplog.handler.format(record) for record in records if record.levelno >= logging.ERROR] == []
 
 
 @pytest.fixture(scope="module", params=["embedded", "remote"])

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from averager.compression.chunks import LARGEST_VALUE, Encoded, decode, encode
+from averager.compression.chunks import Encoded, decode, encode
+from averager.compression.codecs.base import LARGEST_VALUE
 from averager.errors import ProtocolError
 from averager.transport.frames import pack
 from averager.v1 import tensor_pb2 as pb
@@ -52,7 +53,7 @@ def test_encoding_leaves_its_input_alone(codec):
 @given(blocks=st.integers(1, 7))
 def test_the_start_of_a_chunk_equals_the_same_blocks_encoded_alone(codec, blocks):
     values, offset, stop = noise(6 * BLOCK), 5 * BLOCK, blocks * BLOCK
-    assert encode(values, codec, offset).before(offset + stop) == encode(values[:stop], codec, offset)
+    assert encode(values, codec, offset).cut(offset, offset + stop) == encode(values[:stop], codec, offset)
 
 
 @every_codec

@@ -5,7 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from averager.compression.compressors.powersgd import Factorisation, Memory, as_matrix, orthonormalise
+from averager.compression.chunks import encode
+from averager.compression.compressors.base import CompressorState, Payload
+from averager.compression.compressors.powersgd import PowerSgd, as_matrix, orthonormalise
+from averager.wire import pb
 
 SHAPE = (48, 64)
 
@@ -20,22 +23,21 @@ class Run:
 
     def __init__(self, trainers, rank):
         self.rank = rank
-        self.memories = [Memory({"w": SHAPE}) for _ in range(trainers)]
+        self.states = [CompressorState({"w": SHAPE}) for _ in range(trainers)]
 
     def average(self, gradients, weights=None):
         weights = weights or [1.0] * len(gradients)
-        entries = zip(self.memories, gradients, weights, strict=True)
-        rounds = [Factorisation(memory, {"w": g}, weight, self.rank) for memory, g, weight in entries]
-        p = {"w": weighted_mean([each.p_factors()["w"] for each in rounds], weights).float()}
-        q = {"w": weighted_mean([each.q_factors(p)["w"] for each in rounds], weights).float()}
-        for each in rounds:
-            each.commit(q)
-        rounds[0].write(q, {"w": (mean := torch.empty(SHAPE))})
+        entries = zip(self.states, gradients, weights, strict=True)
+        compressors = [PowerSgd(Payload({"w": g}), weight, self.rank, state) for state, g, weight in entries]
+        means = means_of(compressors, weights)
+        for compressor in compressors:
+            compressor.commit(means, unapplied=(), shrink=1.0)
+        compressors[0].expand(means, Payload({"w": (mean := torch.empty(SHAPE))}))
         return mean
 
     def errors(self):
         """Each trainer's E, in weighted units."""
-        return [memory.weight * memory.errors.get("w", torch.zeros(SHAPE)).double() for memory in self.memories]
+        return [state.weight * state.errors.get("w", torch.zeros(SHAPE)).double() for state in self.states]
 
 
 class NaiveRun:
@@ -53,6 +55,14 @@ class NaiveRun:
         for i, own in m.items():
             self.errors[i] = own - u @ u.T @ own
         return u @ self.q.T
+
+
+def means_of(compressors, weights):
+    means = []
+    for length in compressors[0].lengths():
+        vectors = [compressor.vector(means).read(0, length) for compressor in compressors]
+        means.append([encode(weighted_mean(vectors, weights).float(), pb.DTYPE_FLOAT32)])
+    return means
 
 
 def weighted_mean(tensors, weights):
@@ -130,7 +140,7 @@ def test_the_warm_start_finds_the_best_approximation(generator):
     run, gradient = Run(1, rank=1), low_rank(generator, 1) + 0.5 * noise(generator, 1)[0]
     u, s, vh = torch.linalg.svd(gradient)
     for _ in range(10):
-        run.memories[0].errors.clear()  # leaves the basis as the only thing that is learnt
+        run.states[0].errors.clear()  # leaves the basis as the only thing that is learnt
         mean = run.average([gradient])
 
     assert relative_error(mean, s[0] * u[:, :1] @ vh[:1]) < 1e-4
@@ -152,15 +162,15 @@ def test_weight_zero_keeps_its_error_buffer_and_follows_the_basis(generator):
     run.average([noise(generator, 1)[0], torch.full(SHAPE, torch.nan)], [1.0, 0.0])
 
     assert torch.equal(run.errors()[1], before)
-    assert torch.equal(run.memories[0].bases["w"], run.memories[1].bases["w"])
+    assert torch.equal(run.states[0].bases["w"], run.states[1].bases["w"])
 
 
 def test_matrices_in_one_batch_come_out_as_they_would_alone(generator):
     tensors = dict(zip("abc", noise(generator, 3), strict=True))
     alone = {name: Run(1, rank=2).average([tensor]) for name, tensor in tensors.items()}
 
-    batched = Factorisation(Memory(dict.fromkeys(tensors, SHAPE)), tensors, 1.0, rank=2)
-    batched.write(batched.q_factors(batched.p_factors()), tensors)
+    batched = PowerSgd(Payload(tensors), 1.0, 2, CompressorState(dict.fromkeys(tensors, SHAPE)))
+    batched.expand(means_of([batched], [1.0]), Payload(tensors))
 
     torch.testing.assert_close(tensors, alone)
 

@@ -1,6 +1,5 @@
 """A peer whose chunks are damaged on their way out, as by bad memory or a bug, past all of its own checks."""
 
-import dataclasses
 import math
 import struct
 
@@ -9,21 +8,21 @@ import torch
 
 from averager.compression.chunks import Encoded, decode, encode
 from averager.errors import NonFiniteChunk
-from averager.exchange.reducer import Reduction
+from averager.exchange.reducer import Reducer
 from averager.peer.remote_lanes import RemoteLane
+from averager.replica.replica import require_no_nan
 from averager.transport.frames import pack
 from averager.v1 import tensor_pb2 as pb
 from averager.v1.peer_pb2 import Upload
 from averager_client import PeerError
 from averager_client._link import remote
-from averager_client._optim.state.replica import require_sound
 from tests.support import average_together, filled, start, wait_until
 
 SHAPE = (400_000,)
 
 
 def with_nan(chunk):
-    return dataclasses.replace(chunk, values=bytes(chunk.values[:-4]) + struct.pack("<f", math.nan))
+    return chunk._replace(values=bytes(chunk.values[:-4]) + struct.pack("<f", math.nan))
 
 
 def framed(*chunks):
@@ -33,11 +32,11 @@ def framed(*chunks):
 # What goes out in place of a share's second chunk. None ends the stream.
 DAMAGE = {
     "nan": (lambda chunk: framed(with_nan(chunk)), "not all finite"),
-    "no dtype": (lambda chunk: framed(dataclasses.replace(chunk, dtype=0)), "no wire dtype"),
-    "another dtype": (lambda chunk: framed(encode(decode(chunk), pb.DTYPE_INT8, chunk.offset)), "found DTYPE_INT8"),
-    "a false dtype": (lambda chunk: framed(dataclasses.replace(chunk, dtype=pb.DTYPE_FLOAT16)), "whole blocks"),
-    "short": (lambda chunk: framed(chunk.before(chunk.stop - 256)), "expected values"),
-    "stale": (lambda chunk: framed(dataclasses.replace(chunk, offset=chunk.offset - 256)), "expected values"),
+    "no dtype": (lambda chunk: framed(chunk._replace(dtype=0)), "no wire dtype"),
+    "another dtype": (lambda chunk: framed(encode(decode(chunk), pb.DTYPE_INT8, chunk.offset)), "found int8"),
+    "a false dtype": (lambda chunk: framed(chunk._replace(dtype=pb.DTYPE_FLOAT16)), "whole blocks"),
+    "short": (lambda chunk: framed(chunk.cut(chunk.offset, chunk.stop - 256)), "expected values"),
+    "stale": (lambda chunk: framed(chunk._replace(offset=chunk.offset - 256)), "expected values"),
     "truncated": (lambda chunk: [framed(chunk)[0][:-100]], "cannot be parsed"),
     "missing": (lambda chunk: [None], "the upload ended after 1 of"),
 }
@@ -56,9 +55,9 @@ def spoil_uploads(monkeypatch):
     def spoil(trainer, damage):
         culprit, send, open_lane = peer_id(trainer), RemoteLane.send, RemoteLane.__init__
 
-        def open_counting(lane, connections, reducer, call, header):
-            lane.until_damage = 2 if header.sender == culprit else math.inf
-            open_lane(lane, connections, reducer, call, header)
+        def open_counting(lane, *arguments):
+            open_lane(lane, *arguments)
+            lane.until_damage = 2 if lane._header.sender == culprit else math.inf
 
         async def send_damaged(lane, chunk):
             lane.until_damage -= 1
@@ -106,20 +105,20 @@ def test_a_run_that_needs_the_bad_sender_waits_and_says_why(swarm, spoil_uploads
     "garbage",
     [
         with_nan,
-        lambda chunk: chunk.before(chunk.stop - 256),
+        lambda chunk: chunk.cut(chunk.offset, chunk.stop - 256),
         lambda c: encode(torch.ones(c.stop - c.offset), pb.DTYPE_INT8, c.offset),
     ],
     ids=["nan", "short", "another dtype"],
 )
 def test_a_reducer_that_returns_garbage_loses_its_share_and_still_contributes(swarm, monkeypatch, garbage):
     trainers, tensors = swarm.trainers(3), filled(1, 3, 8, shape=SHAPE)
-    culprit, mean = peer_id(trainers[2]), Reduction.mean
+    culprit, mean = peer_id(trainers[2]), Reducer.mean
 
     async def bad_mean(reduction, receiver, index):
         chunk, ready_at = await mean(reduction, receiver, index)
-        return garbage(chunk) if reduction._on_failure.__self__._me == culprit != receiver else chunk, ready_at
+        return garbage(chunk) if reduction.peer == culprit != receiver else chunk, ready_at
 
-    monkeypatch.setattr(Reduction, "mean", bad_mean)
+    monkeypatch.setattr(Reducer, "mean", bad_mean)
     wait_until(lambda: average_together(trainers, filled(1, 3, 8, shape=SHAPE))[0].attempts == 2)  # once it has a share
     results = average_together(trainers, tensors)
 
@@ -131,14 +130,14 @@ def test_a_reducer_that_returns_garbage_loses_its_share_and_still_contributes(sw
 
 def test_a_reducer_that_faults_sound_chunks_puts_one_peer_out_at_most(swarm, monkeypatch):
     trainers, tensors = swarm.trainers(4, min_trainers=3), filled(2, 2, 2, 2, shape=SHAPE)
-    culprit, add = peer_id(trainers[1]), Reduction.add
+    culprit, add = peer_id(trainers[1]), Reducer.add
 
     async def add_or_complain(reduction, sender, chunk):
-        if reduction._on_failure.__self__._me == culprit != sender:
+        if reduction.peer == culprit != sender:
             raise NonFiniteChunk("its own memory is bad")
         await add(reduction, sender, chunk)
 
-    monkeypatch.setattr(Reduction, "add", add_or_complain)
+    monkeypatch.setattr(Reducer, "add", add_or_complain)
     calls = [start(trainer.average, tensor) for trainer, tensor in zip(trainers, tensors, strict=True)]
 
     assert (len(calls[1].result().trainers), calls[1].result().attempts) == (3, 2)
@@ -151,7 +150,7 @@ def test_a_receiver_that_faults_every_mean_sits_out(swarm, monkeypatch):
     culprit, receive = peer_id(broken), RemoteLane.receive
 
     async def receive_or_complain(lane):
-        if lane._connections._view.me.id == culprit:
+        if lane._header.sender == culprit:
             raise NonFiniteChunk("its own memory is bad")
         return await receive(lane)
 
@@ -198,7 +197,7 @@ def test_finite_values_with_a_wild_scale_are_refused(scale):
 @pytest.mark.parametrize("part", ["weights", "outer", "inner", "buffers"])
 def test_a_snapshot_with_nan_anywhere_is_refused(part):
     snapshot = {name: {"sound": torch.ones(2)} for name in ("weights", "outer", "inner", "buffers")}
-    require_sound(snapshot)
+    require_no_nan(snapshot)
     snapshot[part]["odd"] = torch.tensor([1, math.nan])
     with pytest.raises(ValueError, match=r"(?i)nan"):
-        require_sound(snapshot)
+        require_no_nan(snapshot)

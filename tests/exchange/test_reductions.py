@@ -11,9 +11,9 @@ from averager.monitor.overview import overview_of
 from averager.monitor.report import read_status
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
 from averager_client import Averager, ConfigError, MismatchError, SwarmOptimizer
-from averager_client._rounds import contribution
+from averager_client._rounds import round as round_module
 from tests.client.rounds.gradients import pending_error
-from tests.support import average_together, filled, noise, on_peer_loop, start, together
+from tests.support import average_together, filled, noise, start, together
 
 
 @given(st.integers(1, 40), st.integers(0, 99))
@@ -53,7 +53,7 @@ def test_clipping_caps_a_weight_and_status_says_whose(any_swarm):
     assert [tensor[0] for tensor in tensors] == [6, 6, 6]
     lines = trainers[0].status()["runs"]["default"]["trainers"]
     assert [(line["clipped"], line["clipped_rounds"]) for line in lines] == [(False, 0), (False, 0), (True, 1)]
-    run, *_ = overview_of(read_status(on_peer_loop(trainers[0]._attachment.status()))).sections
+    run, *_ = overview_of(read_status(trainers[0]._link.status())).sections
     assert (run.rows[2][0].tag, run.notes) == ("clipped", ["'trainer2' was clipped in 1 round"])
 
 
@@ -77,8 +77,8 @@ def test_ordinary_contributions_give_the_plain_mean(swarm):
 
 @pytest.fixture
 def understated_norms(monkeypatch):
-    true_norm = contribution.norm_before
-    monkeypatch.setattr(contribution, "norm_before", lambda *arguments: min(true_norm(*arguments), 1000.0))
+    true_norm = round_module.norm_before
+    monkeypatch.setattr(round_module, "norm_before", lambda *arguments: min(true_norm(*arguments), 1000.0))
 
 
 @pytest.mark.usefixtures("understated_norms")

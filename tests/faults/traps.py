@@ -8,16 +8,16 @@ import signal
 import threading
 import time
 
-from averager.compression.compressors.powersgd import Factorisation
+from averager.compression.compressors.powersgd import PowerSgd
 from averager.compression.vectors import TensorVector
-from averager.exchange.reducer import Reduction
+from averager.exchange.reducer import Reducer
 from averager.peer.remote_lanes import RemoteLane
 from averager.swarm.effects import Send
 from averager.swarm.member.member import Member
 from averager.swarm.node import Node
 from averager.swarm.roles.leader import Leader
-from averager.swarm.state.peers import View
-from averager.v1.swarm_pb2 import PHASE_Q
+from averager.swarm.state.peers import KnownPeers
+from averager.v1.swarm_pb2 import PHASE_Q, STAGE_STAGED
 
 
 def before(owner, method, action, when=lambda *arguments: True):
@@ -40,7 +40,7 @@ def ready(strike):
 
 def mid_exchange(strike):
     """Chunks of its share have been summed, and nobody has them all."""
-    before(Reduction, "mean", strike, when=lambda receiver, index: index == 1)
+    before(Reducer, "mean", strike, when=lambda receiver, index: index == 1)
 
 
 def mid_both_ways(strike):
@@ -57,7 +57,7 @@ def mid_both_ways(strike):
 
 def staged(strike):
     """It holds the whole mean, and has told nobody."""
-    before(Member, "staged", strike)
+    before(Member, "on_progress", strike, when=lambda news: news.stage == STAGE_STAGED)
 
 
 def committed(strike):
@@ -72,11 +72,11 @@ def half_committed(strike):
     def step_with_one_commit(node):
         effects = step(node)
         commits.extend(effect for effect in effects if isinstance(effect, Send) and _is_commit(effect.message))
-        muted = [commit.link for commit in commits[1:]]
-        return [effect for effect in effects if not (isinstance(effect, Send) and effect.link in muted)]
+        muted = [commit.stream for commit in commits[1:]]
+        return [effect for effect in effects if not (isinstance(effect, Send) and effect.stream in muted)]
 
-    def has_acted(link, notice):
-        return commits and link == commits[0].link and notice.HasField("report") and not notice.report.attempts
+    def has_acted(stream, notice):
+        return commits and stream == commits[0].stream and notice.HasField("report") and not notice.report.attempts
 
     def unmute_and_strike():
         Node.step = step
@@ -87,7 +87,7 @@ def half_committed(strike):
 
 
 def between_p_and_q(strike):
-    before(Factorisation, "q_factors", strike)
+    before(PowerSgd, "_q_factors", strike)
 
 
 def in_q(strike):
@@ -123,13 +123,13 @@ def hog_the_interpreter(trainer):
 
 def watch_roster(trainer):
     """Status does not tell a reachable peer from one that is not checked yet, and so gets no share."""
-    set_roster = View.set_roster
+    set_roster = KnownPeers.set_roster
 
-    def set_and_keep(view, peers):
-        set_roster(view, peers)
-        trainer.roster = view.roster
+    def set_and_keep(known, peers):
+        set_roster(known, peers)
+        trainer.roster = known.roster
 
-    View.set_roster = set_and_keep
+    KnownPeers.set_roster = set_and_keep
 
 
 def has_dialled_back(trainer):

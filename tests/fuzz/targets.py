@@ -14,13 +14,12 @@ from averager.replica.documents import Document, Reader
 from averager.security.authority import Authority
 from averager.security.invites import read_invite, write_invite
 from averager.transport.frames import Frame, pack
-from averager.transport.streams import parse
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.peer_pb2 import Upload
 from averager.v1.tensor_pb2 import DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_FLOAT32, DTYPE_INT8, ManifestPage, TensorSpec
-from averager.wire.checks import check_notice, check_order
-from averager.wire.manifests import Assembly, digest_of, first_difference
-from averager.wire.step_metadata import choose_note, write_note
+from averager.wire.checks import check_notice, check_order, parse
+from averager.wire.manifests import ManifestBuilder, digest_of, first_difference
+from averager.wire.step_metadata import StepMetadata, with_metadata_chosen
 from tests.support import SECRET, noise
 
 
@@ -33,7 +32,7 @@ def chunk(data):
 
 
 def manifest(data):
-    assembly = Assembly()
+    assembly = ManifestBuilder()
     assembly.add(parse(ManifestPage, data))
     assert digest_of(assembly.specs)
     assert first_difference(assembly.specs, [_SPEC])
@@ -47,8 +46,10 @@ def order(data):
     check_order(parse(pb.Order, data))
 
 
-def note(data):
-    assert choose_note([data, *EXAMPLES[note]], by_vote=True) in (data, *EXAMPLES[note])
+def step_metadata(data):
+    proposals = [{"metadata": metadata, "votes": 1} for metadata in (data, *EXAMPLES[step_metadata])]
+    plan = pb.Plan(step={"proposals": proposals}, reduction=pb.REDUCTION_MEDIAN)
+    assert with_metadata_chosen(plan).step.note in (data, *EXAMPLES[step_metadata])
 
 
 def snapshot(data):
@@ -62,7 +63,7 @@ def invite(data):
     text = base64.urlsafe_b64encode(data + hashlib.sha256(data).digest()[:4]).decode().rstrip("=")
     credentials = read_invite(f"averager-invite-1.{text}")
     assert credentials.in_pem()
-    assert credentials.lapse() is None or credentials.invite
+    assert credentials.why_expired() is None or credentials.invite
     assert not credentials.is_genuine(pb.Revocation(name="x", signature=data[:70]))
 
 
@@ -109,9 +110,7 @@ EXAMPLES = {
         pb.Order(plan=_PLAN).SerializeToString(),
         pb.Order(roster={"leadership": {"leader": _PEER}, "peers": [_PEER], "silence_seconds": 5}).SerializeToString(),
     ],
-    note: [
-        write_note({"settings": {"groups": [{"lr": 0.1}]}, "counters": {}, "sketch": [1, 2, 3], "frozen": [0, 0, 0]})
-    ],
+    step_metadata: [StepMetadata({"groups": [{"lr": 0.1}]}, {}, sketch=[1, 2, 3], frozen=[0, 0, 0]).encode()],
     snapshot: [b"".join(Document(_TREE).parts(1024))[:-32]],
     invite: [base64.urlsafe_b64decode(_TOKEN.partition(".")[2] + "==")[:-4]],
     address: [b"lab.example.org:7700, [::1]:80,10.0.0.1", b"[fe80::1%eth0]:1"],

@@ -5,7 +5,7 @@ import pytest
 
 from averager.errors import AveragerError
 from tests.fuzz.mutations import damaged_bytes
-from tests.fuzz.targets import EXAMPLES, note
+from tests.fuzz.targets import EXAMPLES, step_metadata
 
 
 @pytest.mark.parametrize("target", EXAMPLES, ids=lambda target: target.__name__)
@@ -19,4 +19,4 @@ def test_a_decoder_takes_sound_input_and_refuses_damaged_input_by_name(target):
         with suppress(AveragerError):
             target(data)
             refused -= 1
-    assert refused > 100 or target is note  # which answers, and does not raise
+    assert refused > 100 or target is step_metadata  # which answers, and does not raise

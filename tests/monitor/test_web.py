@@ -1,4 +1,3 @@
-import json
 import logging
 import socket
 from contextlib import ExitStack
@@ -102,14 +101,14 @@ def test_visitors_cause_no_questions_to_the_leader(monkeypatch):
         questions.append(None)
         return busy_status()
 
-    with on_a_port(site.monitoring, ask) as address:
+    with on_a_port(site.monitoring, ask, pytest.fail) as address:
         assert [fetch(address, path).status for path in ("/metrics", "/status.json", "/dashboard.json")] == [200] * 3
     assert len(questions) == 1
 
 
-def test_sampling_goes_on_after_a_failure(monkeypatch, caplog):
+def test_a_failure_of_sampling_reaches_the_owner(monkeypatch):
     monkeypatch.setattr(site, "SAMPLE_SECONDS", 0.01)
-    status = busy_status()
+    status, failures = busy_status(), []
 
     async def ask():
         status.runs[0].rounds += 1
@@ -117,6 +116,6 @@ def test_sampling_goes_on_after_a_failure(monkeypatch, caplog):
             raise RuntimeError("one bad sample")
         return status
 
-    with on_a_port(site.monitoring, ask) as address:
-        wait_until(lambda: json.loads(fetch(address, "/status.json").text)["runs"]["gpt"]["rounds"] > 43)
-    assert "one bad sample" in caplog.text
+    with on_a_port(site.monitoring, ask, failures.append):
+        wait_until(lambda: failures)
+    assert str(failures[0]) == "one bad sample"

@@ -93,8 +93,8 @@ CONTRIBUTIONS = {
     "INVALID_ARGUMENT: expected values from 0 on, found 256": [offer(), PAGE, SECOND, FIRST],
     "INVALID_ARGUMENT: the upload goes on after": [offer(), PAGE, FIRST, SECOND, SECOND],
     "INVALID_ARGUMENT: the manifest lacks": [offer(), FIRST],
-    "INVALID_ARGUMENT: values 0 to 256 came as DTYPE_FLOAT32": [offer(wire_dtype=DTYPE_FLOAT16), PAGE, FIRST],
-    "INVALID_ARGUMENT: 0 is no wire dtype": [offer(wire_dtype=0)],
+    "INVALID_ARGUMENT: values 0 to 256 came as fp32": [offer(wire_dtype=DTYPE_FLOAT16), PAGE, FIRST],
+    "INVALID_ARGUMENT: this release does not know 'codec 0'": [offer(wire_dtype=0)],
     "INVALID_ARGUMENT: a vector is not whole blocks": [offer(values=500)],
     "INVALID_ARGUMENT: a weight of nan": [offer(weight=float("nan"))],
     "INVALID_ARGUMENT: the first message must say": [PAGE],
@@ -134,7 +134,7 @@ def test_damaged_contributions_always_get_a_status(channel):
 
 def test_a_count_at_its_limit_stops_no_round(swarm, channel, server):
     trainers = swarm.trainers(2)
-    victim = trainers[0]._attachment.trainer.id
+    victim = trainers[0]._link.trainer.id
     presence = trainer_pb2.Presence(trainer=PRESENCE.trainer, ledger=[{"trainer": victim, "round": limits.COUNT}])
     outcome(channel, "TrainerService/Attach", presence)
     for _ in range(2):

@@ -16,9 +16,9 @@ from averager.config.address import parse_address
 from averager.security.access import credentials_for
 from averager.security.authority import Authority
 from averager.security.invites import read_invite, write_invite
-from averager.swarm.membership.contacts import Trouble
-from averager.transport.dialer import Dialer, bare_greeting
+from averager.transport.dialer import Dialer
 from averager.v1 import peer_pb2, peer_pb2_grpc, swarm_pb2, trainer_pb2, trainer_pb2_grpc
+from averager.wire.greetings import DialFailure, bare_greeting
 from averager_client import AuthError, Averager, ConfigError, SwarmOptimizer
 from tests.security.test_secrets import OTHER_SECRET, ask_status, tls_channel
 from tests.support import (
@@ -129,9 +129,9 @@ def test_a_volunteers_server_cannot_pose_as_another_either(swarm, claimed):
     assert on_peer_loop(dialer.greet(server.address, None, DEADLINE_SECONDS)).peer.name == "ada/server"
     answer = bare_greeting()
     answer.peer.MergeFrom(swarm_pb2.PeerInfo(id=claimed, name="bob/server", address=server.address))
-    server._peer._driver.node.on_greeting = lambda _: answer
+    server._peer.driver.node.on_greeting = lambda _: answer
 
-    assert isinstance(on_peer_loop(dialer.greet(server.address, None, DEADLINE_SECONDS)), Trouble)
+    assert isinstance(on_peer_loop(dialer.greet(server.address, None, DEADLINE_SECONDS)), DialFailure)
 
 
 def test_a_volunteers_server_hosts_only_their_own_trainers(swarm):
@@ -216,7 +216,7 @@ def test_a_revocation_outlives_its_leader_and_reaches_later_peers(swarm):
 
 def test_a_revoked_leader_is_replaced_even_if_it_ignores_the_news(swarm):
     server = swarm.server(secret=invite("ada"))
-    server._peer._driver.node.view.learn = lambda _: None
+    server._peer.driver.node.revocations.learn = lambda _: None
     others = [swarm.trainer(secret=invite(name), name="pc") for name in ("bob", "cy")]
     wait_until(lambda: all(not peer["outbound_only"] for peer in others[0].status()["peers"]))
     assert leader_name(others[0]) == "ada/server"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from averager.swarm.membership.contacts import Trouble
 from averager.v1 import swarm_pb2 as pb
+from averager.wire.greetings import DialFailure
 
 _ATTEMPT_OVER = "this attempt is over"
 
@@ -68,7 +68,7 @@ class Exchanges:
             else:
                 socket.send(_ATTEMPT_OVER)
 
-        limit = 2 * self._peer.node.view.silence_seconds
+        limit = 2 * self._peer.node.clock.silence_seconds
         self._peer.until(lambda: attempt in self._running or attempt in self._ended, admit, limit)
 
 
@@ -85,7 +85,7 @@ class Exchange:
         self._own_mean = None
         self.means = {}  # by reducer
         peer.after(0, self._upload)
-        peer.after(peer.node.view.heartbeat_seconds / 2, self._watch)
+        peer.after(peer.node.clock.heartbeat_seconds / 2, self._watch)
 
     def waiting_trainers(self):
         own = [(self._peer.trainers.get(c.trainer), c) for c in self._plan.contributions if c.peer == self._peer.id]
@@ -125,41 +125,45 @@ class Exchange:
         if self._is_over or reducer in self.means:
             return
         if mean == _ATTEMPT_OVER:
-            self._peer.act(self._peer.member.failed, self._plan.attempt, "a reducer has dropped the attempt")
+            self._report(stage=pb.STAGE_FAILED, reason="a reducer has dropped the attempt")
             return
         self.means[reducer] = mean
         if len(self.means) == len(self._shares):
             self._measure()
-            self._peer.act(self._peer.member.staged, self._plan.attempt)
+            self._report(stage=pb.STAGE_STAGED)
             self._peer.world.reach("staged", self._peer.machine)
 
     def on_lane_broken(self, reducer, reason):
         if not self._is_over and reducer in self._outgoing and reducer not in self.means:
-            reason = f"the link to {self._peer.node.view.name_of(reducer)} failed: {reason}"
-            self._peer.act(self._peer.member.failed, self._plan.attempt, reason, reducer)
+            reason = f"the link to {self._peer.node.peers.name_of(reducer)} failed: {reason}"
+            self._report(stage=pb.STAGE_FAILED, reason=reason, reducer=reducer)
 
     def _watch(self):
         """Slow is not dead, so there is no transfer timeout. A lane that stands still is probed instead."""
         if self._is_over:
             return
         self._measure()
-        view = self._peer.node.view
+        clock = self._peer.node.clock
         for reducer, lane in self._outgoing.items():
             is_stuck = not self._peer.world.is_responsive(self._peer.machine, lane.socket.other.machine)
             if is_stuck and reducer not in self.means and not lane.is_probed:
                 lane.is_probed = True
                 on_answer = partial(self._on_probe, reducer)
-                self._peer.greet(lane.socket.other.machine.address, pb.Greeting(), view.silence_seconds, on_answer)
-        self._peer.after(view.heartbeat_seconds / 2, self._watch)
+                self._peer.greet(lane.socket.other.machine.address, pb.Greeting(), clock.silence_seconds, on_answer)
+        self._peer.after(clock.heartbeat_seconds / 2, self._watch)
 
     def _on_probe(self, reducer, answer):
         self._outgoing[reducer].is_probed = False
-        if isinstance(answer, Trouble):
+        if isinstance(answer, DialFailure):
             self.on_lane_broken(reducer, answer.reason)
 
     def _measure(self):
         lanes = [*self._incoming.items(), *self._outgoing.items()]
-        self._peer.member.measured(self._plan.attempt, [lane.flow(sender, self._clock.now) for sender, lane in lanes])
+        flows = [lane.flow(sender, self._clock.now) for sender, lane in lanes]
+        self._peer.member.on_progress(pb.Progress(attempt=self._plan.attempt, flows=flows))
+
+    def _report(self, **news):
+        self._peer.act(self._peer.member.on_progress, pb.Progress(attempt=self._plan.attempt, **news))
 
     # As a reducer.
 

@@ -8,9 +8,9 @@ from google.protobuf.text_format import MessageToString
 
 from averager.errors import ProtocolError
 from averager.swarm import effects
-from averager.swarm.membership.contacts import Cause, Trouble
 from averager.swarm.node import Node
 from averager.v1 import swarm_pb2 as pb
+from averager.wire.greetings import Cause, DialFailure
 from tests.simulation.exchange import Exchanges
 
 SILENCE_SECONDS = 5.0
@@ -27,8 +27,8 @@ class Peer:
         self.trainers = {}  # by id
         self.is_alive = True
         self.is_leaving = False
-        self._links = {}
-        self._accepted_links = itertools.count(1)
+        self._streams = {}
+        self._accepted_streams = itertools.count(1)
         self._timer_due = math.inf
         self._waits = []
         self._is_step_due = False
@@ -91,7 +91,7 @@ class Peer:
         """Lingers until others have what they need, which includes word of its trainers' departure."""
 
         def is_done():
-            noted = not any(trainer.leaving for trainer in self.member.trainers.values())
+            noted = not any(trainer.info.leaving for trainer in self.member.trainers.values())
             return (self.member.is_idle and noted) or self.node.is_stranded
 
         def stop():
@@ -117,8 +117,8 @@ class Peer:
                 on_answer(answer)
 
         socket.on_message = lambda data: answer_once(pb.Greeting.FromString(data))
-        socket.on_closed = partial(answer_once, Trouble(Cause.PORT, "nothing listens on that port"))
-        self.after(timeout_seconds, answer_once, Trouble(Cause.PORT, f"no answer in {timeout_seconds:g} s"))
+        socket.on_closed = partial(answer_once, DialFailure(Cause.PORT, "nothing listens on that port"))
+        self.after(timeout_seconds, answer_once, DialFailure(Cause.PORT, f"no answer in {timeout_seconds:g} s"))
 
     def _end_wait(self, wait):
         if wait in self._waits:
@@ -126,8 +126,8 @@ class Peer:
             self.after(0, wait[1])
 
     def _set_timer(self):
-        if self.node.role is not None and self.node.deadline < self._timer_due:
-            self._timer_due = self.node.deadline
+        if self.node.role is not None and self.node.clock.deadline < self._timer_due:
+            self._timer_due = self.node.clock.deadline
             self.after(max(self._timer_due - self.world.clock.now, 0.001), self._tick, self._timer_due)
 
     def _tick(self, due):
@@ -138,14 +138,14 @@ class Peer:
     def _perform(self, effect):
         world = self.world
         match effect:
-            case effects.Send(link, message):
-                self._send(link, message)
-            case effects.HangUp(link):
-                if socket := self._links.pop(link, None):
+            case effects.Send(stream, message):
+                self._send(stream, message)
+            case effects.HangUp(stream):
+                if socket := self._streams.pop(stream, None):
                     socket.close()
-            case effects.Dial(link, address):
+            case effects.Dial(stream, address):
                 socket = world.network.dial(self.machine, address, ("follow",))
-                self._open(link, socket, pb.Order, partial(self.act, self.node.on_order))
+                self._open(stream, socket, pb.Order, partial(self.act, self.node.on_order))
             case effects.Greet(address, greeting, timeout_seconds):
                 on_answer = partial(self._on_answer, address, greeting.callee)
                 self.greet(address, greeting, timeout_seconds, on_answer)
@@ -156,15 +156,15 @@ class Peer:
             case effects.Refuse(refusal):
                 if trainer := self.trainers.get(refusal.trainer):
                     trainer.on_refusal(refusal)
-            case effects.WriteOff(peer):
+            case effects.Disconnect(peer):
                 if peer in world.peers:  # else a garbled roster made it up
                     world.guarantees.on_write_off(self, world.peers[peer])
                 self.exchanges.disconnect(peer)
-            case effects.Note(text):
+            case effects.Log(text):
                 world.log(self.machine.name, text)
 
-    def _send(self, link, message):
-        if socket := self._links.get(link):
+    def _send(self, stream, message):
+        if socket := self._streams.get(stream):
             socket.send(self.machine.garble(message).SerializeToString())
             if self.world.traces_messages:
                 text = MessageToString(message, as_one_line=True)
@@ -174,20 +174,20 @@ class Peer:
     def _on_answer(self, address, callee, answer):
         self._hear(self.node.on_answer, address, answer, callee)
 
-    def _open(self, link, socket, message_type, deliver):
+    def _open(self, stream, socket, message_type, deliver):
         def on_closed():
-            self._links.pop(link, None)
-            self.act(self.node.on_closed, link)
+            self._streams.pop(stream, None)
+            self.act(self.node.on_closed, stream)
 
         def on_message(data):
             try:
-                deliver(link, message_type.FromString(data))
+                deliver(stream, message_type.FromString(data))
             except ProtocolError as error:
                 self.world.on_refusal(socket.other.machine, error)
                 socket.cancel()
                 on_closed()
 
-        self._links[link] = socket
+        self._streams[stream] = socket
         socket.on_message = on_message
         socket.on_closed = on_closed
 
@@ -196,7 +196,7 @@ class Peer:
             case "greet", data:
                 self._hear(self._answer, socket, pb.Greeting.FromString(data))
             case ("follow",):
-                self._open(next(self._accepted_links), socket, pb.Notice, partial(self._hear, self.node.on_notice))
+                self._open(next(self._accepted_streams), socket, pb.Notice, partial(self._hear, self.node.on_notice))
             case "reduce", attempt, sender:
                 self.exchanges.serve(socket, attempt, sender)
 

@@ -76,7 +76,7 @@ class Trainer:
         self.peer, peer.trainers[self.id] = peer, self
         self.info = pb.Trainer.FromString(self.info.SerializeToString())
         self.info.leaving = False  # set by the peer that dropped it
-        peer.node.view.ledger.merge(self._ledger)
+        peer.node.ledger.merge(self._ledger)
         peer.act(peer.member.attach, self.info)
         if self.call:
             self.call.failures += self._is_offered
@@ -185,7 +185,7 @@ class Trainer:
         if call is not self.call or self._unsettled is None:
             return
         serial, self._unsettled = self._unsettled, None
-        if not self.peer.node.view.ledger.has_counted(self.id, KEY, serial):
+        if not self.peer.node.ledger.has_counted(self.id, KEY, serial):
             self.world.guarantees.on_not_counted(self, serial, anywhere=False)
         self._submit(call)
 

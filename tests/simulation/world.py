@@ -182,11 +182,11 @@ class World:
 
     def is_one_swarm(self):
         """Whether all running peers hear one leader, and list exactly each other."""
-        views = [setup.peer.node.view for setup in self.setups.values() if setup.peer and setup.peer.is_alive]
-        if any(view.leadership is None or len(view.roster) != len(views) for view in views):
+        nodes = [setup.peer.node for setup in self.setups.values() if setup.peer and setup.peer.is_alive]
+        if any(node.leadership is None or len(node.peers.roster) != len(nodes) for node in nodes):
             return False
-        everyone = {view.me.id for view in views}
-        return len({v.leadership.leader.id for v in views}) == 1 and all(v.roster.keys() == everyone for v in views)
+        everyone, leaders = {node.peers.me.id for node in nodes}, {node.leadership.leader.id for node in nodes}
+        return len(leaders) == 1 and all(node.peers.roster.keys() == everyone for node in nodes)
 
     def log(self, who, text):
         self._lines.append((self.clock.now, who, text))

@@ -8,8 +8,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from averager.swarm.state.peers import PROTOCOL_VERSION
 from averager.v1 import peer_pb2_grpc, swarm_pb2
+from averager.wire.greetings import PROTOCOL_VERSION
 from averager_client import PeerError
 from tests.support import DEADLINE_SECONDS, filled
 

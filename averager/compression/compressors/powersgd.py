@@ -12,101 +12,96 @@ data. It is stored divided by the weight that made it, so that no weight can ove
 
 import functools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
-from averager.compression.vectors import saturate
+from averager.compression.compressors.base import Compressor, CompressorState, Means, Named, Payload
+from averager.compression.finite import require_finite
+from averager.compression.vectors import TensorVector, saturate
+from averager.errors import NonFiniteError
+from averager.wire import pb
 from averager.wire.vector import padded
 
-Shape = tuple[int, ...]
-
+_P, _Q = range(2)  # the phases
 _SMALLEST_BATCH = 2**20  # values. A batch may always be as large as the largest matrix.
 _BAND = 2**18  # values
 _LARGEST_ERROR = 1e32  # leaves room for products in float32, so that no gradient can poison E
 _PERTURBATION = 1e-8  # far above float64's rounding, and below float32's
 
 
-@dataclass
-class Memory:
-    """What one trainer carries from round to round of one key."""
-
-    shapes: dict[str, Shape]
-    weight: float = 1.0
-    errors: dict[str, torch.Tensor] = field(default_factory=dict)  # E/weight, m × n
-    bases: dict[str, torch.Tensor] = field(default_factory=dict)  # n × rank
-
-    def forget_sent(self, u: Mapping[str, torch.Tensor]) -> None:
-        """After a contribution that was counted though its call raised: its part of E must not go twice."""
-        for name, error in self.errors.items():
-            error.addmm_(u[name], _product(u[name].T[None], error[None])[0], alpha=-1)
-
-
-def as_matrix(shape: Shape, rank: int) -> tuple[int, int] | None:
+def as_matrix(shape: Sequence[int], rank: int) -> tuple[int, int] | None:
     """None for what travels dense: vectors, and matrices that their factors would not even halve."""
     m, n = (shape[0], math.prod(shape[1:])) if len(shape) >= 2 else (0, 0)
     return (m, n) if 0 < 2 * (padded(m * rank) + padded(n * rank)) <= m * n else None
 
 
-class Factorisation:
-    """One round. Only `commit` changes the memory, and only `write` the tensors."""
+class PowerSgd(Compressor):
+    """The first phase carries P. The second carries Q, and then all that travels dense."""
 
-    def __init__(self, memory: Memory, tensors: Mapping[str, torch.Tensor], weight: float, rank: int) -> None:
-        self._memory = memory
-        self._tensors = tensors
-        self._weight = weight
-        self._rank = rank
-        self._matrices = {name: size for name, t in tensors.items() if (size := as_matrix(tuple(t.shape), rank))}
+    phases = 2
+
+    def __init__(self, payload: Payload, weight: float, rank: int, state: CompressorState) -> None:
+        self._payload, self._weight, self._rank, self._state = payload, weight, rank, state
+        self._matrices = {name: size for name, t in payload.tensors.items() if (size := as_matrix(t.shape, rank))}
         self._batches = self._group()
         self._scratch: dict[torch.device, torch.Tensor] = {}
+        self._u: dict[str, torch.Tensor] = {}
         self._own_q: dict[str, torch.Tensor] = {}
-        self.u: dict[str, torch.Tensor] = {}
-        for kept in (memory.errors, memory.bases):
-            kept.update({name: value.to(tensors[name].device) for name, value in kept.items()})
+        for kept in (state.errors, state.bases):
+            kept.update({name: value.to(payload.tensors[name].device) for name, value in kept.items()})
 
-    def p_factors(self) -> dict[str, torch.Tensor]:
-        factors = self.blank(side=0)
-        for batch in self._batches if self._weight else ():
-            bases = self._bases(batch).mT.contiguous().mT  # with its columns contiguous, BLAS is twice as fast
-            factors.update(zip(batch, _product(self._corrected(batch), bases), strict=True))
-        return factors
+    def kinds(self, name: str) -> list[pb.Kind.ValueType]:
+        return [pb.KIND_POWERSGD_P, pb.KIND_POWERSGD_Q] if name in self._matrices else [pb.KIND_DENSE]
 
-    def q_factors(self, mean_p: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        self._own_q = self.blank(side=1)
-        for batch in self._batches:
-            u = orthonormalise(_stack(mean_p, batch)).to(self._device(batch))
-            self.u.update(zip(batch, u, strict=True))
-            if self._weight:
-                # (Uᵀ·M)ᵀ reads M along its rows, which is several times faster than Mᵀ·U.
-                self._own_q.update(zip(batch, _product(u.mT, self._corrected(batch)).mT, strict=True))
-        return dict(self._own_q)
+    def vector(self, means: Means) -> TensorVector:
+        dense = self._dense_part(self._payload)
+        if self._weight and not means:  # a matrix that is not finite shows in its P, which saves a pass over it
+            require_finite(dense)
+        factors = self._q_factors(means) if means else self._p_factors()
+        try:
+            require_finite(factors, "PowerSGD's product with tensor")
+        except NonFiniteError:
+            require_finite(self._payload.tensors)  # the likelier cause, and the clearer message
+            raise
+        return TensorVector([*factors.values(), *(dense.values() if means else ())])
 
-    def commit(self, mean_q: Mapping[str, torch.Tensor], unapplied: Container[str] = (), shrink: float = 1.0) -> None:
-        """Nobody will use the means of the `unapplied` tensors, so their errors are still owed.
+    def lengths(self) -> list[int]:
+        last = [*self._zeros(_Q).values(), *self._dense_part(self._payload).values()]
+        return [len(TensorVector(self._zeros(_P).values())), len(TensorVector(last))]
 
-        A contribution that was clipped to `shrink` of itself leaves that much error, or one spike would never end.
-        """
-        memory = self._memory
+    def correction(self) -> Callable[[], None] | None:
+        """The part of E that lies along U has been delivered, and must not go twice."""
+        pairs = [(error, self._u[name]) for name, error in self._state.errors.items() if self._weight]
+        return functools.partial(_remove_projections, pairs) if pairs else None
+
+    def commit(self, means: Means, unapplied: Container[str], shrink: float) -> CompressorState:
+        """Clipping shrinks the error too. Otherwise one huge gradient would be sent again in every round."""
+        state, mean_q = self._state, self._decode(means, _Q)
         for batch in self._batches:
             bases = orthonormalise(_stack(mean_q, batch)).to(self._device(batch))
-            memory.bases.update(zip(batch, bases, strict=True))
+            state.bases.update(zip(batch, bases, strict=True))
             if not self._weight:
                 continue
             is_huge = _stack(self._own_q, batch).abs().max() > _LARGEST_ERROR
             for name in batch:
                 self._keep_residual(name, applied=name not in unapplied)
                 if shrink < 1:
-                    memory.errors[name].mul_(shrink)
+                    state.errors[name].mul_(shrink)
                 if is_huge:
-                    memory.errors[name].clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
-        memory.weight = self._weight or memory.weight
-        self._tensors = {}
+                    state.errors[name].clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
+        state.weight = self._weight or state.weight
+        self._payload = Payload({})  # which may be a large snapshot
+        return state
 
-    def write(self, mean_q: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, u in self.u.items():
-            tensor, q = tensors[name], mean_q[name].to(u.device)
+    def expand(self, means: Means, into: Payload) -> None:
+        if not self._u:
+            self._q_factors(means)
+        mean_q = self._zeros(_Q)
+        TensorVector([*mean_q.values(), *self._dense_part(into).values()]).write(means[_Q])
+        for name, u in self._u.items():
+            tensor, q = into.tensors[name], mean_q[name].to(u.device)
             if tensor.dtype == torch.float32 and tensor.is_contiguous():
                 for rows, u_rows in _bands(tensor.view(self._matrices[name]), u):
                     torch.mm(u_rows, q.T, out=rows)
@@ -115,18 +110,42 @@ class Factorisation:
                 saturate([tensor])
         self._scratch.clear()
 
-    def blank(self, side: int) -> dict[str, torch.Tensor]:
-        """Zeros on the CPU in the shape of every P (side 0) or Q (side 1), in the tensors' order."""
-        return {
-            name: torch.zeros(size[side], self._rank, dtype=torch.float32, device="cpu")
-            for name, size in self._matrices.items()
-        }
+    def _p_factors(self) -> dict[str, torch.Tensor]:
+        factors = self._zeros(_P)
+        for batch in self._batches if self._weight else ():
+            bases = self._bases(batch).mT.contiguous().mT  # with its columns contiguous, BLAS is twice as fast
+            factors.update(zip(batch, _product(self._corrected(batch), bases), strict=True))
+        return factors
+
+    def _q_factors(self, means: Means) -> dict[str, torch.Tensor]:
+        mean_p, self._own_q = self._decode(means, _P), self._zeros(_Q)
+        for batch in self._batches:
+            u = orthonormalise(_stack(mean_p, batch)).to(self._device(batch))
+            self._u.update(zip(batch, u, strict=True))
+            if self._weight:
+                # (Uᵀ·M)ᵀ reads M along its rows, which is several times faster than Mᵀ·U.
+                self._own_q.update(zip(batch, _product(u.mT, self._corrected(batch)).mT, strict=True))
+        return dict(self._own_q)
+
+    def _zeros(self, phase: int) -> dict[str, torch.Tensor]:
+        """On the CPU, in the shape of every P or every Q, in the tensors' order."""
+        shapes = {name: (size[phase], self._rank) for name, size in self._matrices.items()}
+        return {name: torch.zeros(shape, dtype=torch.float32, device="cpu") for name, shape in shapes.items()}
+
+    def _decode(self, means: Means, phase: int) -> Named:
+        """The factors at the start of a phase's mean."""
+        vector = TensorVector((factors := self._zeros(phase)).values())
+        vector.write(chunk.cut(chunk.offset, len(vector)) for chunk in means[phase] if chunk.offset < len(vector))
+        return factors
+
+    def _dense_part(self, payload: Payload) -> Named:
+        return {name: tensor for name, tensor in payload.everything.items() if name not in self._matrices}
 
     def _corrected(self, batch: Sequence[str]) -> torch.Tensor:
         """M for a batch. It is built anew each time, since keeping it would cost a second error buffer."""
         corrected = self._workspace(batch, self._device(batch))
         for name, matrix in zip(batch, corrected, strict=True):
-            gradient, error = self._tensors[name], self._memory.errors.get(name)
+            gradient, error = self._payload.tensors[name], self._state.errors.get(name)
             if error is None:
                 matrix.view(gradient.shape).copy_(gradient)
             else:
@@ -134,21 +153,21 @@ class Factorisation:
         return corrected
 
     def _keep_residual(self, name: str, *, applied: bool) -> None:
-        gradient, errors = self._tensors[name], self._memory.errors
+        gradient, errors = self._payload.tensors[name], self._state.errors
         if name not in errors:
             errors[name] = torch.zeros(self._matrices[name], dtype=torch.float32, device=gradient.device)
-        for error_rows, gradient_rows, u_rows in _bands(errors[name], gradient, self.u[name]):
+        for error_rows, gradient_rows, u_rows in _bands(errors[name], gradient, self._u[name]):
             self._add_error(gradient_rows, error_rows, out=error_rows)
             if applied:
                 error_rows.addmm_(u_rows, self._own_q[name].T, alpha=-1)
 
     def _add_error(self, gradient: torch.Tensor, error: torch.Tensor, *, out: torch.Tensor) -> None:
-        ratio = self._memory.weight / self._weight
+        ratio = self._state.weight / self._weight
         torch.add(gradient.float(), error.view(gradient.shape), alpha=ratio, out=out.view(gradient.shape))
 
     def _bases(self, batch: Sequence[str]) -> torch.Tensor:
-        if batch[0] in self._memory.bases:
-            return _stack(self._memory.bases, batch)
+        if batch[0] in self._state.bases:
+            return _stack(self._state.bases, batch)
         zeros = torch.zeros(len(batch), self._matrices[batch[0]][1], self._rank, dtype=torch.float32, device="cpu")
         return orthonormalise(zeros).to(self._device(batch))
 
@@ -160,13 +179,13 @@ class Factorisation:
         return self._scratch[device][: len(batch) * m * n].view(len(batch), m, n)
 
     def _device(self, batch: Sequence[str]) -> torch.device:
-        return self._tensors[batch[0]].device
+        return self._payload.tensors[batch[0]].device
 
     def _group(self) -> list[list[str]]:
         """Batches of matrices with one shape and device."""
         alike: dict[tuple[int, int, torch.device], list[str]] = {}
         for name, (m, n) in self._matrices.items():
-            alike.setdefault((m, n, self._tensors[name].device), []).append(name)
+            alike.setdefault((m, n, self._payload.tensors[name].device), []).append(name)
         limit = max([_SMALLEST_BATCH, *(m * n for m, n, _ in alike)])
         sized = [(names, limit // (m * n)) for (m, n, _), names in alike.items()]
         return [names[first : first + size] for names, size in sized for first in range(0, len(names), size)]
@@ -189,9 +208,14 @@ def orthonormalise(factors: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _perturbation(rows: int, columns: int) -> torch.Tensor:
-    """Transposed."""
-    noise = np.random.RandomState(0).uniform(-1, 1, (rows, columns))  # the one stream that NumPy has frozen
+    """It is returned transposed."""
+    noise = np.random.RandomState(0).uniform(-1, 1, (rows, columns))  # NumPy keeps this generator's stream fixed
     return torch.from_numpy(noise * (_PERTURBATION / math.sqrt(rows))).T.contiguous()
+
+
+def _remove_projections(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for error, u in pairs:
+        error.addmm_(u, _product(u.T[None], error[None])[0], alpha=-1)
 
 
 def _bands(matrix: torch.Tensor, *alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

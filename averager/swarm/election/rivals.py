@@ -1,11 +1,17 @@
-"""How a leader finds the other leaders that a partition or a staggered start left, and who yields."""
+"""How a leader finds other leaders, which a partition or a staggered start can leave.
 
+A leader yields only to a rival that has answered its own call, never on another peer's word.
+"""
+
+import copy
 from dataclasses import dataclass
 
-from averager.identity import invite_of
-from averager.swarm.membership.contacts import Contacts, Trouble
-from averager.swarm.state.peers import View, leads
+from averager.swarm.election.succession import must_yield
+from averager.swarm.membership.contacts import Contacts
+from averager.swarm.state.clock import Clock
+from averager.swarm.state.peers import KnownPeers
 from averager.wire import pb
+from averager.wire.greetings import DialFailure, leads
 
 _SLOWEST_REDIAL_SECONDS = 30.0
 _MOST_RIVALS = 64
@@ -20,67 +26,43 @@ class _Rival:
 
 
 class Rivals:
-    def __init__(self, view: View, contacts: Contacts) -> None:
-        self._view = view
-        self._contacts = contacts
+    def __init__(self, clock: Clock, peers: KnownPeers, contacts: Contacts) -> None:
+        self._clock, self._peers, self._contacts = clock, peers, contacts
         self._rivals: dict[str, _Rival] = {}
 
     def sighted(self, leader: pb.PeerInfo) -> None:
-        now = self._view.now
-        if (
-            leader.id != self._view.me.id
-            and leader.address
-            and (leader.id in self._rivals or len(self._rivals) < _MOST_RIVALS)
-        ):
+        now, has_room = self._clock.now, leader.id in self._rivals or len(self._rivals) < _MOST_RIVALS
+        if leader.id != self._peers.me.id and leader.address and has_room:
             self._rivals.setdefault(leader.id, _Rival(leader.address, now, now)).seen_at = now
 
     def cannot_dial(self, peer: str) -> bool:
         rival = self._rivals.get(peer)
-        return rival is not None and isinstance(
-            self._contacts.latest(rival.address, since=rival.since, callee=peer), Trouble
-        )
+        return isinstance(rival and self._contacts.latest(rival.address, since=rival.since, callee=peer), DialFailure)
 
-    def find_superior(self) -> pb.Leadership | None:
-        """A leader that this one should yield to, at the address that it answered on."""
-        view = self._view
+    def find_superior(self, own: pb.Leadership) -> pb.Leadership | None:
+        """A leader that this one should yield to, with the address that it answered on."""
         self._redial_lost()
         for peer, rival in list(self._rivals.items()):
-            answer = self._contacts.ask(
-                rival.address, since=rival.since, slowest_seconds=view.heartbeat_seconds, callee=peer
-            )
+            answer = self._contacts.ask(rival.address, since=rival.since, callee=peer)
             still_leads = not isinstance(answer, pb.Greeting) or leads(answer)
-            if not still_leads or view.now > rival.seen_at + 2 * view.silence_seconds:
+            if not still_leads or self._clock.now > rival.seen_at + 2 * self._clock.silence_seconds:
                 del self._rivals[peer]
-            elif isinstance(answer, pb.Greeting) and self._yields_to(answer):
-                superior = pb.Leadership()
-                superior.CopyFrom(answer.leadership)
+            elif isinstance(answer, pb.Greeting) and must_yield(own, answer):
+                superior = copy.copy(answer.leadership)
                 superior.leader.address = rival.address
                 return superior
         return None
 
-    def _yields_to(self, greeting: pb.Greeting) -> bool:
-        own = self._view.leadership
-        if own and own.has_followers and invite_of(greeting.peer.id) and not invite_of(own.leader.id):
-            return False  # whatever the volunteer claims
-        return greeting.cannot_dial_you or (own is not None and _rank(greeting.leadership) > _rank(own))
-
     def _redial_lost(self) -> None:
-        """Any answer that names another leader comes back through `sighted`."""
-        view = self._view
-        for peer_id, lost in list(view.lost.items()):
-            if not lost.info.address or not view.reached(lost.since + view.heartbeat_seconds):
+        """The node passes any answer that names another leader to `sighted`."""
+        clock, peers = self._clock, self._peers
+        for peer_id, lost in list(peers.lost.items()):
+            if not lost.info.address or not clock.reached(lost.since + clock.heartbeat_seconds):
                 continue
             # A server keeps its address across restarts. Any other port may pass to a stranger.
-            callee = "" if lost.info.standalone else peer_id
-            address = view.address_of(lost.info)
+            address, callee = peers.address_of(lost.info), "" if lost.info.standalone else peer_id
             self._contacts.ask(address, since=lost.since, slowest_seconds=_SLOWEST_REDIAL_SECONDS, callee=callee)
             answer = self._contacts.latest(address, since=lost.since)
             replaced = isinstance(answer, pb.Greeting) and answer.peer.id != peer_id
-            if replaced or view.now > lost.since + _GIVE_UP_SECONDS:
-                del view.lost[peer_id]
-
-
-def _rank(leadership: pb.Leadership) -> tuple[bool, bool, bool, int, str]:
-    """Followers come first, so a peer that was cut off alone never upsets a working swarm."""
-    leader = leadership.leader
-    return leadership.has_followers, not invite_of(leader.id), leader.standalone, leadership.term, leader.id
+            if replaced or clock.now > lost.since + _GIVE_UP_SECONDS:
+                peers.forget_lost(peer_id)

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from averager.swarm.links.shares import Candidate, fractions_of, length_of, traffic, water_fill
+from averager.swarm.links.shares import Candidate, fractions_of, slowest_seconds, traffic, water_fill
 from averager.wire import pb
-from averager.wire.vector import megabits
+from averager.wire.formats import megabits
+from averager.wire.vector import length_of
 
-_PACING = 0.5  # of an attempt's time
+_LONG_WAIT = 0.5  # of an attempt's time
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +19,7 @@ class Evidence:
     megabits: float  # of the whole vector
     contributors: frozenset[str]
     fractions: dict[str, float]  # that each participant reduced
-    pacing: frozenset[str]  # those that the reducers spent most of the time waiting for
+    bottlenecks: frozenset[str]  # those that the reducers spent most of the time waiting for
     eligible: frozenset[str]  # those that could have had a share
 
     @classmethod
@@ -33,9 +34,12 @@ class Evidence:
         """`flows` holds each peer's incoming streams."""
         contributors = [contribution.peer for contribution in plan.contributions]
         fractions = dict.fromkeys(contributors, 0.0) | fractions_of(plan.shares)
-        size, pacing = megabits(length_of(plan.shares), plan.result_dtype), _pacing(flows, ended_at - began_at)
+        size, bottlenecks = (
+            megabits(length_of(plan.shares), plan.result_dtype),
+            _bottlenecks(flows, ended_at - began_at),
+        )
         return cls(
-            began_at, ended_at, size, frozenset(contributors), fractions, pacing.intersection(fractions), eligible
+            began_at, ended_at, size, frozenset(contributors), fractions, bottlenecks.intersection(fractions), eligible
         )
 
     @property
@@ -45,39 +49,33 @@ class Evidence:
     @property
     def rates_mbps(self) -> dict[str, float]:
         """Every link carried its bytes in the attempt's time, so it is at least this fast."""
-        return {peer: load / self.seconds for peer, load in self._loads(self.fractions).items()}
+        loads = {p: traffic(len(self.contributors), p in self.contributors, f) for p, f in self.fractions.items()}
+        return {peer: self.megabits * load / self.seconds for peer, load in loads.items()}
 
     @property
-    def spared(self) -> frozenset[str]:
-        """Those that seem to have had time to spare."""
-        return frozenset(self.fractions) - self.pacing if self.pacing else frozenset()
+    def underused(self) -> frozenset[str]:
+        """The peers whose links seem to have had time to spare."""
+        return frozenset(self.fractions) - self.bottlenecks if self.bottlenecks else frozenset()
 
     def seconds_at(self, mbps: Mapping[str, float]) -> float:
         """How long the attempt would have taken on links of these speeds."""
-        return self._slowest(self.fractions, mbps)
+        return slowest_seconds(self.megabits, self.fractions, self.contributors, mbps)
 
     def best_seconds_at(self, mbps: Mapping[str, float]) -> float:
         """The same, had the shares been made for them."""
         candidates = [Candidate(peer, mbps[peer], peer in self.contributors) for peer in self.fractions]
-        return self._slowest(water_fill(len(self.contributors), candidates), mbps)
-
-    def _slowest(self, fractions: Mapping[str, float], mbps: Mapping[str, float]) -> float:
-        return max(load / mbps[peer] for peer, load in self._loads(fractions).items())
-
-    def _loads(self, fractions: Mapping[str, float]) -> dict[str, float]:
-        n = len(self.contributors)
-        return {peer: self.megabits * traffic(n, peer in self.contributors, f) for peer, f in fractions.items()}
+        return slowest_seconds(self.megabits, water_fill(len(self.contributors), candidates), self.contributors, mbps)
 
 
-def _pacing(flows: Mapping[str, Iterable[pb.Flow]], seconds: float) -> frozenset[str]:
-    """A sender that most reducers waited for is to blame. Any other long wait is the reducer's own doing."""
+def _bottlenecks(flows: Mapping[str, Iterable[pb.Flow]], seconds: float) -> frozenset[str]:
+    """The senders that most reducers waited for, and the reducers that had any other long wait."""
     was_slow: dict[str, dict[str, bool]] = {}  # by sender, then reducer
     for reducer, incoming in flows.items():
         for flow in incoming:
             if flow.is_upload and flow.fraction > 0:
-                was_slow.setdefault(flow.sender, {})[reducer] = flow.seconds / flow.fraction > _PACING * seconds
+                was_slow.setdefault(flow.sender, {})[reducer] = flow.seconds / flow.fraction > _LONG_WAIT * seconds
     senders = {sender for sender, lanes in was_slow.items() if 2 * sum(lanes.values()) > len(lanes)}
-    if senders == was_slow.keys():  # there is no telling
+    if senders == was_slow.keys():  # all were slow, so either end may be the cause
         return frozenset(senders.union(*was_slow.values()))
     unexplained = (lanes for sender, lanes in was_slow.items() if sender not in senders)
     return frozenset(senders | {reducer for lanes in unexplained for reducer, is_slow in lanes.items() if is_slow})

@@ -1,4 +1,7 @@
-"""Which links to try at a higher speed, and when. A trial that fails slows one round, so failures back off."""
+"""Bandwidth probing: which links to plan for at a higher speed than they have shown, and when.
+
+A probe that fails slows one round, so the pauses between probes grow.
+"""
 
 import math
 from collections.abc import Mapping
@@ -6,20 +9,20 @@ from dataclasses import dataclass, replace
 
 from averager.swarm.links.evidence import Evidence
 
-_BOLD, _GENTLE = 2.0, 1.4  # how much faster links are tried: with a reason, and without
-_WORTH_TRYING = 1.15
+_LARGE_BOOST, _SMALL_BOOST = 2.0, 1.4  # where the evidence suggests a faster link, and for a routine probe
+_LEAST_RETRY_BOOST = 1.15
 _UNEVEN = 1.02
-_LEAST_DOUBT = 2
+_SHORTEST_STREAK = 2
 _SHORTEST_PAUSE = 8
 _LONGEST_PAUSE = 64
 _TURNS_A_DOUBLING = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class Probe:
     peers: frozenset[str]
     boost: float
-    ceiling_mbps: float = math.inf
+    ceiling_mbps: float = math.inf  # set when slower links are raised to the level of the fastest
     is_retry: bool = False
 
     @property
@@ -30,67 +33,67 @@ class Trial:
         tried = {peer: min(speeds[peer] * self.boost, self.ceiling_mbps) for peer in self.peers & speeds.keys()}
         return {peer: max(mbps, tried.get(peer, 0.0)) for peer, mbps in speeds.items()}
 
-    def bolder(self, evidence: Evidence) -> "Trial | None":
+    def with_higher_boost(self, evidence: Evidence) -> "Probe | None":
         if self.is_levelling:
-            return _levelling(evidence)
-        return None if self.is_retry else replace(self, boost=self.boost * _GENTLE)
+            return _levelling_probe(evidence)
+        return None if self.is_retry else replace(self, boost=self.boost * _SMALL_BOOST)
 
-    def humbler(self, reached: float) -> "Trial | None":
-        """Links that were asked too much have shown what they can do: `reached` times their bounds."""
-        is_promising = not self.is_retry and _WORTH_TRYING < reached < self.boost
+    def with_lower_boost(self, reached: float) -> "Probe | None":
+        """After a failed probe, in which the links reached `reached` times their known speeds."""
+        is_promising = not self.is_retry and _LEAST_RETRY_BOOST < reached < self.boost
         return replace(self, boost=reached, is_retry=True) if is_promising else None
 
 
-class Schedule:
-    """It is told of every attempt that was no trial, and counts its time in those."""
+class ProbeSchedule:
+    """It is told of every attempt that was no probe, and counts time in those."""
 
     def __init__(self) -> None:
-        self._spared: frozenset[str] = frozenset()
-        self._streak = 0  # of attempts that spared just those peers
-        self._doubt = _LEAST_DOUBT  # the streak that is worth a trial
-        self._hunches: list[Trial] = []
-        self._quiet = 0  # attempts since the last turn
+        self._underused: frozenset[str] = frozenset()
+        self._streak = 0  # attempts in a row in which just those links were underused
+        self._streak_needed = _SHORTEST_STREAK  # before they are probed
+        self._candidates: list[Probe] = []
+        self._since_turn = 0  # attempts since the last routine probe
         self._turns = 0
 
-    def next_trial(self, evidence: Evidence, *, is_news: bool) -> Trial | None:
-        """After news, one more attempt has to show what is usual now, unless the same links keep being spared."""
-        self._streak = self._streak + 1 if evidence.spared == self._spared else 1
-        self._spared = evidence.spared
-        self._quiet += 1
-        if is_news and not (self._spared and self._streak > _LEAST_DOUBT):
-            # Twice over, since TCP itself takes a round to find that a link has recovered.
-            self._hunches, self._doubt = 2 * _hunches(evidence), _LEAST_DOUBT
+    def next_probe(self, evidence: Evidence, *, speeds_changed: bool) -> Probe | None:
+        """After a change, one plain attempt first shows the new speeds, unless the same links stay underused."""
+        self._streak = self._streak + 1 if evidence.underused == self._underused else 1
+        self._underused = evidence.underused
+        self._since_turn += 1
+        if speeds_changed and not (self._underused and self._streak > _SHORTEST_STREAK):
+            # Each is tried twice, since TCP takes a round to find that a link has recovered.
+            self._candidates, self._streak_needed = 2 * _candidate_probes(evidence), _SHORTEST_STREAK
             return None
-        is_settled = self._spared and not any(evidence.fractions[peer] for peer in evidence.pacing)
-        if is_settled and self._quiet < _LONGEST_PAUSE:
+        is_settled = self._underused and not any(evidence.fractions[peer] for peer in evidence.bottlenecks)
+        if is_settled and self._since_turn < _LONGEST_PAUSE:
             return None  # the slowest links have no share left to lose
-        if self._spared and self._streak >= self._doubt and not is_settled:
-            self._streak, self._doubt = 0, min(2 * self._doubt, _LONGEST_PAUSE)
-            return Trial(self._spared, _BOLD)
-        if self._hunches:
-            return self._hunches.pop()
-        if self._quiet < min(_SHORTEST_PAUSE << self._turns // _TURNS_A_DOUBLING, _LONGEST_PAUSE):
+        if self._underused and self._streak >= self._streak_needed and not is_settled:
+            self._streak, self._streak_needed = 0, min(2 * self._streak_needed, _LONGEST_PAUSE)
+            return Probe(self._underused, _LARGE_BOOST)
+        if self._candidates:
+            return self._candidates.pop()
+        if self._since_turn < min(_SHORTEST_PAUSE << self._turns // _TURNS_A_DOUBLING, _LONGEST_PAUSE):
             return None
-        turn, self._quiet, self._turns = self._turns, 0, self._turns + 1
-        hunches, line = _hunches(evidence), sorted(evidence.fractions)
-        if hunches and (turn % 2 == 0 or is_settled):
-            return hunches[turn // 2 % len(hunches)]
-        return Trial(frozenset([line[(turn // 2 if hunches else turn) % len(line)]]), _GENTLE)
+        turn, self._since_turn, self._turns = self._turns, 0, self._turns + 1
+        probes, peers = _candidate_probes(evidence), sorted(evidence.fractions)
+        if probes and (turn % 2 == 0 or is_settled):
+            return probes[turn // 2 % len(probes)]
+        return Probe(frozenset([peers[(turn // 2 if probes else turn) % len(peers)]]), _SMALL_BOOST)
 
 
-def _hunches(evidence: Evidence) -> list[Trial]:
-    """That the trainers' links are alike after all; that they are faster than thought; that helpers' are."""
+def _candidate_probes(evidence: Evidence) -> list[Probe]:
+    """Whether the contributors' links are all alike, whether they are faster, and whether the other reducers' are."""
     contributors, helpers = evidence.contributors, frozenset(evidence.fractions) - evidence.contributors
-    hunches = [levelling] if (levelling := _levelling(evidence)) else []
+    probes = [levelling] if (levelling := _levelling_probe(evidence)) else []
     if helpers:
-        hunches.append(Trial(contributors, _BOLD))
+        probes.append(Probe(contributors, _LARGE_BOOST))
     if helpers and any(evidence.fractions[peer] for peer in contributors):
-        hunches.append(Trial(helpers, _BOLD))
-    return hunches
+        probes.append(Probe(helpers, _LARGE_BOOST))
+    return probes
 
 
-def _levelling(evidence: Evidence) -> Trial | None:
+def _levelling_probe(evidence: Evidence) -> Probe | None:
     rates = {peer: mbps for peer, mbps in evidence.rates_mbps.items() if peer in evidence.contributors}
     fastest = max(rates.values())
     slower = frozenset(peer for peer, mbps in rates.items() if mbps * _UNEVEN < fastest)
-    return Trial(slower, _BOLD, fastest) if slower else None
+    return Probe(slower, _LARGE_BOOST, fastest) if slower else None

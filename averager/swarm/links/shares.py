@@ -2,19 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from averager import limits
 from averager.wire import pb
-from averager.wire.vector import BLOCK, LARGEST_CHUNK, padded
+from averager.wire.vector import BLOCK, LARGEST_CHUNK, MOST_CHUNKS, length_of, padded
 
-MOST_REDUCERS = 16  # so that streams grow with n, not n²
-MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
 _SMALLEST_SHARE = 128 * BLOCK  # for four senders. Below this another stream costs more than it saves.
-_SMALLEST_FRACTION = 1 / 128  # and so it does below this
+_SMALLEST_FRACTION = 1 / 128  # likewise
 _SMALLEST_CHUNK = 16 * BLOCK
-_CHUNK_SECONDS = 0.016  # on a link. With much less the CPU would set the pace, and that would call for less still.
+_CHUNK_SECONDS = 0.016  # on a link. Shorter chunks would make the CPU the limit, which looks like a slower link.
 _MOST_TIMELY_CHUNKS = 192  # in a vector
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
@@ -28,7 +26,7 @@ class Candidate:
 
 def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate]) -> list[pb.Share]:
     """Among equals, the earlier candidate is preferred."""
-    most = max(1, min(MOST_REDUCERS, values * max(contributors // 4, 1) // _SMALLEST_SHARE))
+    most = max(1, min(limits.REDUCERS, values * max(contributors // 4, 1) // _SMALLEST_SHARE))
     fractions = water_fill(contributors, candidates)
     best, *rest = sorted(candidates, key=lambda c: -round(fractions[c.peer], 4))[:most]
     fractions = water_fill(contributors, [best, *rest])
@@ -43,10 +41,6 @@ def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate
         for peer, (start, stop) in zip(fractions, bounds, strict=True)
         if stop > start
     ]
-
-
-def length_of(shares: Sequence[pb.Share]) -> int:
-    return shares[-1].stop if shares else 0
 
 
 def fractions_of(shares: Sequence[pb.Share]) -> dict[str, float]:
@@ -90,9 +84,9 @@ def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> in
     return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)))
 
 
-def seconds_for(
-    shares: Sequence[pb.Share], contributors: int, candidates: Sequence[Candidate], megabits: float
+def slowest_seconds(
+    megabits: float, fractions: Mapping[str, float], contributors: Collection[str], mbps: Mapping[str, float]
 ) -> float:
-    """What the slowest of the candidates' links needs for a vector of this size."""
-    fractions = fractions_of(shares)
-    return max(megabits * traffic(contributors, c.contributes, fractions.get(c.peer, 0.0)) / c.mbps for c in candidates)
+    """The time that the slowest of the links in `mbps` needs for a vector of this size."""
+    loads = {peer: traffic(len(contributors), peer in contributors, fractions.get(peer, 0.0)) for peer in mbps}
+    return max(megabits * load / mbps[peer] for peer, load in loads.items())

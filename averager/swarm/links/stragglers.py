@@ -1,7 +1,7 @@
-"""Finding the one peer without which an attempt would clearly end sooner."""
+"""Finding a straggler: the one peer without which an attempt would clearly end sooner."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from averager.wire import pb
 
@@ -9,21 +9,19 @@ from averager.wire import pb
 _RESTART_FACTOR = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Crawl:
+class Straggler(NamedTuple):
     peer: str
     seconds_left: float
 
 
-@dataclass(frozen=True, slots=True)
-class _Pace:
+class _Pace(NamedTuple):
     ends: tuple[str, str]
     total_seconds: float
     seconds_left: float
 
 
-def find_crawler(flows: Mapping[str, Iterable[pb.Flow]], margin_seconds: float) -> Crawl | None:
-    """`flows` holds each peer's incoming streams. Leaving the crawler out must save more than the margin."""
+def find_straggler(flows: Mapping[str, Iterable[pb.Flow]], margin_seconds: float) -> Straggler | None:
+    """`flows` holds each peer's incoming streams. Leaving the straggler out must save more than the margin."""
     paces = [
         _Pace((flow.sender, receiver), flow.seconds / flow.fraction, flow.seconds / flow.fraction - flow.seconds)
         for receiver, incoming in flows.items()
@@ -43,10 +41,10 @@ def find_crawler(flows: Mapping[str, Iterable[pb.Flow]], margin_seconds: float) 
     def is_worth_leaving_out(peer: str) -> bool:
         return slowest.seconds_left > _RESTART_FACTOR * seconds_without(peer) + margin_seconds
 
-    def innocence(peer: str) -> tuple[bool, float, float]:
-        """A lone reducer is on every stream, which proves nothing. One that has a fast stream is less likely."""
+    def signs_of_innocence(peer: str) -> tuple[bool, float, float]:
+        """Being on every stream, as a lone reducer is, proves nothing. A peer with a fast stream is less suspect."""
         return all(peer in pace.ends for pace in paces), seconds_without(peer), -fastest_flow_seconds(peer)
 
     # Either end of the slowest stream may be at fault.
     suspects = [peer for peer in slowest.ends if is_worth_leaving_out(peer)]
-    return Crawl(min(suspects, key=innocence), slowest.seconds_left) if suspects else None
+    return Straggler(min(suspects, key=signs_of_innocence), slowest.seconds_left) if suspects else None

@@ -1,21 +1,23 @@
-"""A peer's own part in rounds: its trainers, their offers, and the attempts that it holds.
+"""A peer's own part in rounds: its trainers' offers, and the attempts that it holds.
 
 - An attempt is held from its plan until a leader's verdict, through any change of leader.
 - An offer is not ready while a held attempt names its trainer and key, so one is settled before the next.
-- Everything that a leader needs is in `report()`, so a new leader needs nothing from the old one.
+- Everything that a leader needs is in `hello()` and `report()`, so a new leader needs nothing from the old one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from averager import limits
-from averager.identity import invite_of, name_prefix
-from averager.swarm.effects import EndExchange, PassWish, Refuse, StartExchange
-from averager.swarm.links.shares import length_of
-from averager.swarm.planning.heads import advance
-from averager.swarm.state.peers import View
+from averager.swarm.effects import EndExchange, Refuse, ServeState, StartExchange
+from averager.swarm.member.trainers import HostedTrainer
+from averager.swarm.state import NodeState
 from averager.wire import pb
+from averager.wire.features import lack_of, needed_by
+from averager.wire.history import advance_training
 from averager.wire.manifests import paginate
+from averager.wire.phases import is_first, is_last, next_phase
+from averager.wire.vector import length_of
 
 Slot = tuple[str, str]  # a trainer's id, and a key
 
@@ -26,7 +28,8 @@ _LONGEST_REASON = 1000
 class _Pending:
     offer: pb.Offer
     manifest: Sequence[pb.TensorSpec]
-    reason: str = ""
+    needs: set[str]  # features
+    reason: str = ""  # what it waits for
 
 
 @dataclass(slots=True)
@@ -34,49 +37,46 @@ class _Held:
     plan: pb.Plan
     progress: pb.Progress
     own: dict[Slot, int]  # the serials of this peer's contributions
+    needs: set[str]  # features
 
 
 class Member:
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self.trainers: dict[str, pb.Trainer] = {}
+    def __init__(self, state: NodeState) -> None:
+        self._clock, self._outbox, self._peers, _, self._ledger = state
+        self.trainers: dict[str, HostedTrainer] = {}
         self._pending: dict[Slot, _Pending] = {}
         self._held: dict[str, _Held] = {}
         self._sent: dict[Slot, int] = {}  # the last serial whose chunks left, until its mean is delivered
-        self._deserted_at: dict[str, float] = {}
-        self._leaving = False
-        self._ledger_is_news = False
-        self._tallies: dict[str, pb.HeadStatus] = {}
+        self.is_leaving = False
+        self._must_report_ledger = False
         self.changed = False  # since the last report
 
-    # What trainers ask for.
+    # Inputs from trainers.
 
     def attach(self, trainer: pb.Trainer) -> None:
-        self.trainers[trainer.id] = trainer
-        # One that outlived its server may be the only witness of its last rounds.
-        self._ledger_is_news |= self._view.ledger.knows(trainer.id)
+        self.trainers[trainer.id] = HostedTrainer(trainer)
+        # A trainer that outlived its server may be the only one that knows of its last rounds.
+        self._must_report_ledger |= self._ledger.knows(trainer.id)
         self.changed = True
 
     def pause(self, trainer: str, paused: bool) -> None:
-        self.changed |= self.trainers[trainer].paused != paused
-        self.trainers[trainer].paused = paused
+        self.changed |= self.trainers[trainer].info.paused != paused
+        self.trainers[trainer].info.paused = paused
 
     def depart(self, trainer: str) -> None:
-        """Leaves cleanly. The trainer stays in `trainers` until a leader has taken note."""
+        """Leaves cleanly. The trainer stays in `trainers` until a leader releases it."""
         for slot in [slot for slot in self._pending if slot[0] == trainer]:
             self.withdraw(*slot)
-        self.trainers[trainer].leaving = self.changed = True
+        self.trainers[trainer].info.leaving = self.changed = True
 
     def detach(self, trainer: str) -> None:
         if trainer in self.trainers:
             self.depart(trainer)
             del self.trainers[trainer]
             self._sent = {slot: serial for slot, serial in self._sent.items() if slot[0] != trainer}
-            self._deserted_at.pop(trainer, None)
-            self._tallies.pop(trainer, None)
 
     def publish(self, trainer: str, training: pb.Training) -> None:
-        self.trainers[trainer].training.CopyFrom(training)
+        self.trainers[trainer].info.training.CopyFrom(training)
         self.changed = True
 
     def offer(self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec] = ()) -> None:
@@ -85,12 +85,12 @@ class Member:
             offer.failures = max(offer.failures, earlier.offer.failures)
         self.withdraw(offer.trainer, offer.key)
         has_room = self._make_room(offer)
-        self._pending[offer.trainer, offer.key] = _Pending(offer, manifest)
+        self._pending[offer.trainer, offer.key] = _Pending(offer, manifest, needed_by(offer))
         if not has_room:
             reason = f"A peer holds at most {limits.OFFERS_A_PEER} calls at once, whose offers take up to 2 MiB."
             self.refuse(offer.trainer, offer.key, pb.FAULT_PEER, reason)
         elif offer.HasField("step"):
-            self.trainers[offer.trainer].training.history.CopyFrom(offer.step.history)
+            self.trainers[offer.trainer].info.training.history.CopyFrom(offer.step.history)
         self.changed = True
 
     def withdraw(self, trainer: str, key: str) -> None:
@@ -98,14 +98,15 @@ class Member:
             return
         self.changed = True
         for held in self._holding((trainer, key)):
-            if held.progress.stage != pb.STAGE_STAGED:
-                self.failed(held.plan.attempt, f"trainer {self.trainers[trainer].name!r} stopped waiting")
-                self._view.effects.append(EndExchange(held.plan, commit=False))  # its tensors may change now
+            if held.progress.stage != pb.STAGE_STAGED:  # the exchange must stop reading the trainer's tensors
+                self._fail(held.plan, f"trainer {self.trainers[trainer].info.name!r} stopped waiting")
+
+    # Inputs from the peer.
 
     def refuse(self, trainer: str, key: str, fault: pb.Fault.ValueType, reason: str) -> None:
         if pending := self._pending.get((trainer, key)):
             refusal = pb.Refusal(trainer=trainer, key=key, serial=pending.offer.serial, fault=fault, reason=reason)
-            self._view.effects.append(Refuse(refusal))
+            self._outbox.emit(Refuse(refusal))
             self.withdraw(trainer, key)
 
     def refuse_all(self, fault: pb.Fault.ValueType, reason: str) -> None:
@@ -113,33 +114,35 @@ class Member:
             self.refuse(trainer, key, fault, reason)
 
     def leave(self) -> None:
-        self._leaving = self.changed = True
+        self.is_leaving = self.changed = True
 
-    # What the exchange tells.
+    def drop_unsupported(self, leader: pb.PeerInfo) -> None:
+        """Ends the offers and attempts that a leader lacks the features for, so that it is never sent them."""
+        for slot, pending in list(self._pending.items()):
+            if reason := lack_of(pending.needs, leader):
+                self.refuse(*slot, pb.FAULT_PEER, reason)
+        for attempt, held in list(self._held.items()):
+            if held.needs.difference(leader.features):
+                self._on_verdict(pb.Verdict(attempt=attempt, reason="the new leader lacks a feature that it needs"))
 
-    def staged(self, attempt: str) -> None:
-        if progress := self._exchanging(attempt):
-            progress.stage = pb.STAGE_STAGED
-            self.changed = True
+    def on_progress(self, news: pb.Progress) -> None:
+        """Adds to an attempt's progress, until it is staged or has failed. New flows alone cause no report."""
+        held = self._held.get(news.attempt)
+        if held and held.progress.stage == pb.STAGE_EXCHANGING:
+            if news.flows:
+                held.progress.ClearField("flows")
+            held.progress.MergeFrom(news)
+            held.progress.reason = news.reason[:_LONGEST_REASON]
+            self.changed |= bool(news.stage or news.norms)
 
-    def failed(self, attempt: str, reason: str, reducer: str = "", bad_sender: str = "", bad_reducer: str = "") -> None:
-        if progress := self._exchanging(attempt):
-            progress.stage, progress.reason, progress.reducer = pb.STAGE_FAILED, reason[:_LONGEST_REASON], reducer
-            progress.bad_sender, progress.bad_reducer = bad_sender, bad_reducer
-            self.changed = True
+    def step(self) -> None:
+        for trainer_id, trainer in self.trainers.items():
+            if reason := trainer.end_of_run(self._clock):
+                for key in self.reasons(trainer_id):
+                    if not self.is_unsettled(trainer_id, key):
+                        self.refuse(trainer_id, key, pb.FAULT_RUN_ENDED, reason)
 
-    def reduced(self, attempt: str, norms: Iterable[float]) -> None:
-        if progress := self._exchanging(attempt):
-            progress.norms[:] = norms
-            self.changed = True
-
-    def measured(self, attempt: str, flows: Iterable[pb.Flow]) -> None:
-        """Flows ride on the next report, and are not worth one of their own."""
-        if progress := self._exchanging(attempt):
-            del progress.flows[:]
-            progress.flows.extend(flows)
-
-    # What others ask.
+    # Queries.
 
     @property
     def is_idle(self) -> bool:
@@ -151,65 +154,46 @@ class Member:
     def is_unsettled(self, trainer: str, key: str) -> bool:
         return bool(self._holding((trainer, key)))
 
-    def tally(self, trainer: str) -> pb.HeadStatus | None:
-        """The leader's last tally, unless the trainer's history has moved on since."""
-        tally = self._tallies.get(trainer)
-        return tally if tally and tally.history_id == self.trainers[trainer].training.history.id else None
-
     def serial_offered(self, trainer: str, key: str) -> int | None:
         pending = self._pending.get((trainer, key))
         return None if pending is None or pending.offer.state == pb.OFFER_STATE_SKIPPING else pending.offer.serial
 
     def maybe_counted(self, trainer: str, key: str, serial: int) -> bool:
         """An abort does not clear it: a peer that had staged and was then cut off may commit on its own side."""
-        return self._sent.get((trainer, key)) == serial or self._view.ledger.has_counted(trainer, key, serial)
+        return self._sent.get((trainer, key)) == serial or self._ledger.has_counted(trainer, key, serial)
 
     def reasons(self, trainer: str) -> dict[str, str]:
-        """The leader's last word on what each of a trainer's offers waits for, by key."""
-        return {
-            key: pending.reason
-            for (owner, key), pending in self._pending.items()
-            if owner == trainer and pending.offer.state != pb.OFFER_STATE_SKIPPING
-        }
+        """What the leader last said that each of a trainer's offers waits for, by key."""
+        own = {key: pending for (owner, key), pending in self._pending.items() if owner == trainer}
+        return {key: pending.reason for key, pending in own.items() if pending.offer.state != pb.OFFER_STATE_SKIPPING}
 
     def hello(self) -> pb.Hello:
-        view, plans = self._view, [held.plan for held in self._held.values()]
-        return pb.Hello(peer=view.me, term=view.term, plans=plans, ledger=view.ledger, report=self.report())
+        peers, plans = self._peers, [held.plan for held in self._held.values()]
+        return pb.Hello(peer=peers.me, term=peers.term, plans=plans, ledger=self._ledger, report=self.report())
 
     def report(self) -> pb.Report:
-        self.changed = False
         report = pb.Report(
-            trainers=self.trainers.values(),
+            trainers=[trainer.info for trainer in self.trainers.values()],
             offers=[pending.offer for pending in self._pending.values()],
             attempts=[held.progress for held in self._held.values()],
-            leaving=self._leaving,
-            ledger=self._view.ledger if self._ledger_is_news else (),
+            leaving=self.is_leaving,
+            ledger=self._ledger if self._must_report_ledger else (),
         )
-        self._ledger_is_news = False
+        self.changed = self._must_report_ledger = False
         for offer in report.offers:
             if self.is_unsettled(offer.trainer, offer.key):
                 offer.state = pb.OFFER_STATE_PLANNED
         return report
 
-    def step(self) -> None:
-        """Ends deserted runs. The peer keeps this timer, since the one that left may have been the last leader."""
-        for trainer_id, since in self._deserted_at.items():
-            trainer = self.trainers[trainer_id]
-            if self._view.reached(since + trainer.patience_seconds):
-                reason = (
-                    f"Run {trainer.run!r} has ended: trainer {trainer.deserted_by!r} left, too few remain for a "
-                    f"round, and nobody arrived within {trainer.patience_seconds:g} s."
-                )
-                for key in self.reasons(trainer_id):
-                    if not self.is_unsettled(trainer_id, key):
-                        self.refuse(trainer_id, key, pb.FAULT_RUN_ENDED, reason)
-
-    # What the leader orders.
+    # Inputs from the leader.
 
     def on_order(self, order: pb.Order) -> list[pb.Notice]:
         match order.WhichOneof("kind"):
-            case "standing":
-                self._on_standing(order.standing)
+            case "standing" if trainer := self.trainers.get(order.standing.trainer):
+                if order.standing.released and trainer.info.leaving:
+                    self.detach(trainer.info.id)
+                else:
+                    self.changed |= trainer.take_standing(order.standing, self._clock.now)
             case "plan":
                 self._on_plan(order.plan)
             case "verdict":
@@ -219,87 +203,71 @@ class Member:
             case "waiting" if pending := self._pending.get((order.waiting.trainer, order.waiting.key)):
                 pending.reason = order.waiting.reason
             case "describe":
-                return self._describe(order.describe)
+                for pending in self._pending.values():
+                    if pending.offer.digest == order.describe:
+                        return [pb.Notice(manifest=page) for page in paginate(order.describe, pending.manifest)]
             case "wish":
-                self._view.effects.append(PassWish(order.wish))
+                self._outbox.emit(ServeState(order.wish))
         return []
 
-    def _on_standing(self, standing: pb.Standing) -> None:
-        trainer = self.trainers.get(standing.trainer)
-        if trainer is None:
-            return
-        if standing.released and trainer.leaving:
-            self.detach(trainer.id)
-            return
-        self._tallies[trainer.id] = standing.tally
-        name = (
-            standing.name
-            if standing.name and standing.name.startswith(name_prefix(invite_of(trainer.id)))
-            else trainer.name
-        )
-        told = name, standing.seniority, standing.deserted_by
-        self.changed |= told != (trainer.name, trainer.seniority, trainer.deserted_by)
-        trainer.name, trainer.seniority, trainer.deserted_by = told
-        if standing.deserted_by:
-            self._deserted_at.setdefault(trainer.id, self._view.now)
-        else:
-            self._deserted_at.pop(trainer.id, None)
-
     def _on_plan(self, plan: pb.Plan) -> None:
-        own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == self._view.me.id}
-        held = self._held[plan.attempt] = _Held(plan, pb.Progress(attempt=plan.attempt), own)
+        me = self._peers.me
+        own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == me.id}
+        held = self._held[plan.attempt] = _Held(plan, pb.Progress(attempt=plan.attempt), own, needed_by(plan))
         planned = self._planned_offers(held)
-        is_dialable = all(share.peer in self._view.roster for share in plan.shares)
-        if len(planned) == len(own) and is_dialable and all(_fits(pending.offer, plan) for pending in planned):
-            self._view.effects.append(StartExchange(plan))
-            if plan.phase != pb.PHASE_P:
-                self._sent |= own
+        if reason := lack_of(held.needs, me):
+            self._fail(plan, "a feature that the plan needs is missing", reducer=me.id)
+            for pending in planned:
+                self.refuse(pending.offer.trainer, plan.key, pb.FAULT_PEER, reason)
+        elif not all(share.peer in self._peers.roster for share in plan.shares):
+            self._fail(plan, "a reducer is not in the roster")
+        elif len(planned) < len(own) or not all(_fits(pending.offer, plan) for pending in planned):
+            self._fail(plan, "a trainer stopped waiting")
         else:
-            self.failed(plan.attempt, "a trainer stopped waiting")
-            self._view.effects.append(EndExchange(plan, commit=False))
+            self._outbox.emit(StartExchange(plan))
+            if is_last(plan.phase):
+                self._sent |= own
 
     def _on_verdict(self, verdict: pb.Verdict) -> None:
-        held = self._held.pop(verdict.attempt, None)
-        if held is None:
+        if (held := self._held.pop(verdict.attempt, None)) is None:
             return
         self.changed = True
         if verdict.commit:
-            self._view.ledger.record(held.plan)
+            self._ledger.record(held.plan)
         # Others may have committed while this peer was cut off. Its offers then go again, with weight 0.
         deliver = verdict.commit and held.progress.stage == pb.STAGE_STAGED
-        self._view.effects.append(EndExchange(held.plan, deliver))
+        self._outbox.emit(EndExchange(held.plan, deliver))
         planned = self._planned_offers(held)
         if planned and not deliver:
             reason = verdict.reason or "it was committed while this peer was away"
-            self._view.note(f"Round {held.plan.round} of run {held.plan.run!r} starts again: {reason}", warning=True)
+            self._outbox.log(f"Round {held.plan.round} of run {held.plan.run!r} starts again: {reason}", warning=True)
         for pending in planned:
             offer, pending.reason = pending.offer, ""
             if not deliver:
                 offer.failures = limits.after(offer.failures, limits.FAILURES)
-            elif offer.phase == pb.PHASE_P:
-                offer.phase, offer.basis, offer.state = pb.PHASE_Q, verdict.attempt, pb.OFFER_STATE_PREPARING
+            elif not is_last(offer.phase):
+                offer.phase, offer.basis = next_phase(offer.phase), verdict.attempt
+                offer.state = pb.OFFER_STATE_PREPARING
             else:
                 del self._pending[offer.trainer, offer.key]
                 if offer.HasField("step"):
-                    # In the report that drops the offer, so that no leader ever takes the old head for current.
-                    advance(self.trainers[offer.trainer].training, held.plan)
+                    # The report that drops the offer must show the new history, or a leader would see a stale head.
+                    advance_training(self.trainers[offer.trainer].info.training, held.plan)
                 self._sent.pop((offer.trainer, offer.key), None)
 
     def _on_refusal(self, refusal: pb.Refusal) -> None:
         pending = self._pending.get((refusal.trainer, refusal.key))
         if pending is None or pending.offer.serial != refusal.serial:
             return
-        if refusal.fault != pb.FAULT_START_AGAIN or pending.offer.phase == pb.PHASE_Q:
+        if refusal.fault != pb.FAULT_START_AGAIN or not is_first(pending.offer.phase):
             self.refuse(refusal.trainer, refusal.key, refusal.fault, refusal.reason)
 
-    def _describe(self, digest: bytes) -> list[pb.Notice]:
-        for pending in self._pending.values():
-            if pending.offer.digest == digest:
-                return [pb.Notice(manifest=page) for page in paginate(digest, pending.manifest)]
-        return []
+    def _fail(self, plan: pb.Plan, reason: str, reducer: str = "") -> None:
+        self.on_progress(pb.Progress(attempt=plan.attempt, stage=pb.STAGE_FAILED, reason=reason, reducer=reducer))
+        self._outbox.emit(EndExchange(plan, commit=False))
 
     def _make_room(self, offer: pb.Offer) -> bool:
-        """A skip on a key that nobody uses again would stay for ever."""
+        """Drops skips when the peer is full: one on a key that is never used again would stay for ever."""
         if len(self._pending) >= limits.OFFERS_A_PEER:
             self._pending = {s: p for s, p in self._pending.items() if p.offer.state != pb.OFFER_STATE_SKIPPING}
         size = offer.ByteSize() + sum(pending.offer.ByteSize() for pending in self._pending.values())
@@ -312,10 +280,6 @@ class Member:
 
     def _holding(self, slot: Slot) -> list[_Held]:
         return [held for held in self._held.values() if slot in held.own]
-
-    def _exchanging(self, attempt: str) -> pb.Progress | None:
-        held = self._held.get(attempt)
-        return held.progress if held and held.progress.stage == pb.STAGE_EXCHANGING else None
 
 
 def _fits(offer: pb.Offer, plan: pb.Plan) -> bool:

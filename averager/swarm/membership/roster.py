@@ -1,29 +1,34 @@
-"""The leader's roster: who follows, who is still expected, who can be dialled, and who is gone."""
+"""The leader's roster: who follows, who is still expected, who can be dialled, and who is gone.
+
+- A peer of the last leader's roster stays `expected` until it follows, fails to answer, or a silence limit passes.
+- Only the leader's own call makes a peer reachable.
+- `tell_changes` sends every change so far, so a plan that follows it names no peer that a follower does not know.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from averager.identity import invite_of
-from averager.swarm.effects import HangUp, Link
-from averager.swarm.membership.contacts import Contacts, Trouble
-from averager.swarm.state.peers import View, describe, is_reachable, succession_order
+from averager.swarm.effects import HangUp, StreamId
+from averager.swarm.membership.contacts import Contacts
+from averager.swarm.state import NodeState
 from averager.wire import pb
+from averager.wire.greetings import DialFailure, describe, is_reachable
 
 _SLOWEST_DIAL_BACK_SECONDS = 60.0
-_HANDOVER_SECONDS = 5.0
 _SECONDS_A_LINE = 4e-6  # of a roster, sent to one peer: so rosters take about 200 Mbit/s of the leader's link at most
 _LONGEST_REASON = 400
 
 
 @dataclass(slots=True)
-class Seat:
-    """A peer as its leader sees it. The leader's own peer is one too, with no link."""
+class PeerEntry:
+    """A peer as its leader sees it. The leader's own peer has an entry too, with no stream."""
 
     info: pb.PeerInfo
     report: pb.Report
     send: Callable[[pb.Order], None]
-    link: Link | None
+    stream: StreamId | None
     joined_at: float
     heard_at: float
     dialled_back: bool = False
@@ -34,103 +39,89 @@ class Seat:
 
 
 class Roster:
-    def __init__(self, view: View, contacts: Contacts, gone: set[str]) -> None:
-        self._view = view
-        self._contacts = contacts
-        self._since = self._beat_at = view.now
+    def __init__(self, state: NodeState, contacts: Contacts, gone: set[str], order: Callable[[pb.PeerInfo], Any]):
+        self._clock, self._outbox, self._peers, self._revocations, _ = state
+        self._contacts, self._order = contacts, order
+        self._since = self._broadcast_at = now = state.clock.now
         self._changed = True
-        self._revocations_told = 0
-        self._untold: pb.Roster | None = None
-        self._told_at = -math.inf
-        self.followers: dict[str, Seat] = {}
-        # The last leader's followers. No round is planned until each is back or given up.
-        self.expected = {peer.id: peer for peer in view.roster.values() if peer.id not in gone}
-        self.written_off_at = {peer: lost.since for peer, lost in view.lost.items()} | dict.fromkeys(gone, view.now)
+        self._revocations_sent = 0
+        self._unsent: pb.Roster | None = None
+        self._sent_at = -math.inf
+        self.leadership = pb.Leadership()
+        self.followers: dict[str, PeerEntry] = {}
+        self.expected = {peer.id: peer for peer in state.peers.roster.values() if peer.id not in gone}
+        self.dropped_at = {peer: lost.since for peer, lost in state.peers.lost.items()} | dict.fromkeys(gone, now)
 
-    def add(self, follower: Seat) -> None:
+    def add(self, follower: PeerEntry) -> None:
         self.followers[follower.info.id] = follower
         self.expected.pop(follower.info.id, None)
         self._changed = True
-        if follower.link is not None:
-            self._view.note(f"Joined: {describe(follower.info)}")
+        if follower.stream is not None:
+            self._outbox.log(f"Joined: {describe(follower.info)}")
 
     def drop(self, peer: str, why: str, *, clean: bool = False) -> None:
         follower = self.followers.pop(peer, None)
-        if follower and follower.link is not None:
-            self._view.effects.append(HangUp(follower.link))
+        if follower and follower.stream is not None:
+            self._outbox.emit(HangUp(follower.stream))
         info = follower.info if follower else self.expected.pop(peer)
         if clean:
-            self._view.note(f"Left: {describe(info)}, which {why}")
+            self._outbox.log(f"Left: {describe(info)}, which {why}")
         else:
-            self._view.note_failure(f"Lost: {describe(info)}, which {why}")
-        recent = self._view.now - 2 * self._view.silence_seconds
-        self.written_off_at = {gone: at for gone, at in self.written_off_at.items() if at > recent}
-        self.written_off_at[peer] = self._view.now
+            self._outbox.record_failure(f"Lost: {describe(info)}, which {why}")
+        recent = self._clock.now - 2 * self._clock.silence_seconds
+        self.dropped_at = {gone: at for gone, at in self.dropped_at.items() if at > recent} | {peer: self._clock.now}
         self._changed = True
 
     def check(self) -> None:
-        view = self._view
-        for follower in list(self.followers.values()):
-            if follower.link is None:
-                continue
-            if view.is_revoked(follower.info.id):
+        clock, is_revoked = self._clock, self._revocations.apply_to
+        for follower in [follower for follower in self.followers.values() if follower.stream is not None]:
+            if is_revoked(follower.info.id):
                 self.drop(follower.info.id, "is on an invite that has been revoked")
-            elif view.reached(follower.heard_at + view.silence_seconds):
-                self.drop(follower.info.id, f"was silent for {view.silence_seconds:g} s")
+            elif clock.reached(follower.heard_at + clock.silence_seconds):
+                self.drop(follower.info.id, f"was silent for {clock.silence_seconds:g} s")
             elif follower.info.address and not follower.dialled_back:
                 self._dial_back(follower)
         for peer in list(self.expected.values()):
-            if view.reached(self._since + view.silence_seconds) or view.is_revoked(peer.id) or self._has_died(peer):
+            if clock.reached(self._since + clock.silence_seconds) or is_revoked(peer.id) or self._has_died(peer):
                 self.drop(peer.id, "did not come to the new leader")
 
     def announce(self) -> None:
-        """Everyone gets the whole roster, so in a large swarm changes are gathered for a while."""
-        view = self._view
-        has_revoked = len(view.revoked) > self._revocations_told
-        if self._changed or has_revoked:
-            self._untold = self._compose()
-            self._changed, self._revocations_told = False, len(view.revoked)
-        if self._untold and (has_revoked or view.reached(self._told_at + _SECONDS_A_LINE * len(self.followers) ** 2)):
+        """Everyone gets the whole roster, so a large swarm's changes are sent in batches."""
+        clock, revoked = self._clock, len(self._revocations.by_name)
+        is_urgent = revoked > self._revocations_sent
+        if self._changed or is_urgent:
+            self._unsent, self._changed, self._revocations_sent = self._compose(), False, revoked
+        if self._unsent and (is_urgent or clock.reached(self._sent_at + _SECONDS_A_LINE * len(self.followers) ** 2)):
             self.tell_changes()
-        elif view.reached(self._beat_at + view.heartbeat_seconds):
+        elif clock.reached(self._broadcast_at + clock.heartbeat_seconds):
             self.broadcast(pb.Order(heartbeat=pb.Heartbeat()))
 
     def tell_changes(self) -> None:
-        if self._untold:
-            order, self._untold, self._told_at = pb.Order(roster=self._untold), None, self._view.now
+        if self._unsent:
+            order, self._unsent, self._sent_at = pb.Order(roster=self._unsent), None, self._clock.now
             self.broadcast(order)
 
-    def rightful_leader(self) -> pb.PeerInfo | None:
-        """If this leader is a volunteer: a holder of the secret that could take over, and has come to stay."""
-        view = self._view
-        for follower in self.followers.values() if invite_of(view.me.id) else ():
-            is_able = follower.dialled_back and not (invite_of(follower.info.id) or follower.report.leaving)
-            if is_able and view.reached(follower.joined_at + _HANDOVER_SECONDS):
-                return follower.info
-        return None
-
     def broadcast(self, order: pb.Order) -> None:
-        self._beat_at = self._view.now
+        self._broadcast_at = self._clock.now
         for follower in self.followers.values():
             follower.send(order)
 
     def _compose(self) -> pb.Roster:
-        view, has_followers = self._view, len(self.followers) > 1
-        me = self.followers[view.me.id].info
+        me, has_followers = self.followers[self._peers.me.id].info, len(self.followers) > 1
         if has_followers:
             me.reachability = pb.REACHABILITY_REACHABLE
         peers = [follower.info for follower in self.followers.values()] + list(self.expected.values())
-        view.leadership = pb.Leadership(leader=me, term=view.term, has_followers=has_followers)
+        self.leadership = pb.Leadership(leader=me, term=self._peers.term, has_followers=has_followers)
         roster = pb.Roster(
-            leadership=view.leadership,
-            peers=sorted(peers, key=succession_order),
-            silence_seconds=view.silence_seconds,
-            revocations=view.revoked.values(),
+            leadership=self.leadership,
+            peers=sorted(peers, key=self._order),
+            silence_seconds=self._clock.silence_seconds,
+            revocations=self._revocations.by_name.values(),
         )
-        view.set_roster(roster.peers)
+        self._peers.set_roster(roster.peers)
         return roster
 
-    def _dial_back(self, follower: Seat) -> None:
+    def _dial_back(self, follower: PeerEntry) -> None:
         """Goes on until it is answered, so that a peer whose port opens later gets its share."""
         info = follower.info
         answer = self._contacts.ask(
@@ -139,7 +130,7 @@ class Roster:
         if answer is None:
             return
         before = info.reachability
-        if isinstance(answer, Trouble):
+        if isinstance(answer, DialFailure):
             info.reachability = pb.REACHABILITY_OUTBOUND_ONLY
             info.unreachable_reason = f"the leader cannot dial it at {info.address}: {answer.reason}"[:_LONGEST_REASON]
         else:
@@ -150,9 +141,5 @@ class Roster:
     def _has_died(self, peer: pb.PeerInfo) -> bool:
         if not is_reachable(peer):
             return False
-        view = self._view
-        since = self._since - view.greeting_seconds  # a greeting that the seeker left in flight counts
-        answer = self._contacts.ask(
-            view.address_of(peer), since=since, slowest_seconds=view.heartbeat_seconds, callee=peer.id
-        )
-        return isinstance(answer, Trouble)
+        since = self._since - self._contacts.timeout_seconds  # a greeting that the seeker left in flight counts too
+        return isinstance(self._contacts.ask(self._peers.address_of(peer), since=since, callee=peer.id), DialFailure)

@@ -1,22 +1,26 @@
-"""The leader's register of trainers: unique names, seniority, and runs that clean departures have ended."""
+"""The leader's list of trainers, by run.
+
+- Names are unique in a run, and seniority is the order of joining. Both outlast a change of leader.
+- A run is deserted when a clean departure leaves too few trainers, until a newcomer arrives.
+"""
 
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from averager import limits
-from averager.swarm.membership.roster import Roster, Seat
-from averager.swarm.state.peers import is_dialable
+from averager.swarm.membership.roster import PeerEntry, Roster
 from averager.wire import pb
+from averager.wire.greetings import is_dialable
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
-    """A trainer: what it reports, what the leader has made of it, and where it is."""
+class TrainerEntry:
+    """A trainer: what it reports, the standing that the leader gives it, and the peer that hosts it."""
 
     trainer: pb.Trainer
     standing: pb.Standing
-    host: Seat
+    host: PeerEntry
     offers: dict[str, pb.Offer] = field(default_factory=dict)  # by key
     at_head: bool = False
 
@@ -38,7 +42,7 @@ class Entry:
 @dataclass(slots=True)
 class Run:
     name: str
-    entries: list[Entry]  # the longest-standing first
+    entries: list[TrainerEntry]  # the longest-standing first
 
     @property
     def min_trainers(self) -> int:
@@ -49,7 +53,7 @@ class Run:
         return max(entry.trainer.patience_seconds for entry in self.entries)
 
 
-class Register:
+class TrainerRegistry:
     def __init__(self, roster: Roster, annotate: Callable[[Run], None]) -> None:
         """`annotate` may add to a run's standings before they are sent."""
         self._annotate = annotate
@@ -72,12 +76,12 @@ class Register:
         for run in runs.values():
             self._annotate(run)
         for entry in everyone.values():
-            _tell(entry)
+            _send_standing(entry)
         return runs
 
-    def _group(self, everyone: dict[str, Entry]) -> dict[str, list[Entry]]:
-        """By run. Where there is no room, those that have a place keep it."""
-        grouped: dict[str, list[Entry]] = {}
+    def _group(self, everyone: dict[str, TrainerEntry]) -> dict[str, list[TrainerEntry]]:
+        """By run. If the swarm is full, trainers that were admitted before keep their places."""
+        grouped: dict[str, list[TrainerEntry]] = {}
         placed = 0
         for entry in sorted(everyone.values(), key=lambda entry: not entry.standing.seniority):
             if placed < limits.TRAINERS and (entry.trainer.run in grouped or len(grouped) < limits.RUNS):
@@ -90,9 +94,11 @@ class Register:
                 entry.refuse(key, pb.FAULT_PEER, reason)
         return grouped
 
-    def _entries(self, follower: Seat) -> list[Entry]:
+    def _entries(self, follower: PeerEntry) -> list[TrainerEntry]:
         entries = {
-            trainer.id: Entry(trainer, self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id), follower)
+            trainer.id: TrainerEntry(
+                trainer, self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id), follower
+            )
             for trainer in follower.report.trainers
         }
         for offer in follower.report.offers:
@@ -102,7 +108,7 @@ class Register:
             follower.standings = {known: told for known, told in follower.standings.items() if known in entries}
         return list(entries.values())
 
-    def _admit(self, entries: list[Entry]) -> None:
+    def _admit(self, entries: list[TrainerEntry]) -> None:
         new = [entry for entry in entries if not entry.standing.seniority]
         if not new:
             return
@@ -110,8 +116,8 @@ class Register:
         seniority = max(max(entry.trainer.seniority, entry.standing.seniority) for entry in entries)
         # Those that an earlier leader admitted go first, and keep what it gave them.
         for entry in sorted(new, key=lambda entry: (not entry.trainer.seniority, entry.trainer.seniority)):
-            wish, standing = entry.trainer.name, entry.standing
-            choices = itertools.chain([wish], (f"{wish}-{number}" for number in itertools.count(2)))
+            wanted, standing = entry.trainer.name, entry.standing
+            choices = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
             standing.name = next(name for name in choices if name not in names)
             names.add(standing.name)
             standing.seniority = entry.trainer.seniority or (seniority := limits.after(seniority))
@@ -119,7 +125,7 @@ class Register:
         if any(not entry.trainer.seniority for entry in new):
             _mark_deserted(entries, by="")
 
-    def _release(self, leaving: list[Entry], run: Run) -> None:
+    def _release(self, leaving: list[TrainerEntry], run: Run) -> None:
         viable = bool(run.entries) and len(run.entries) >= run.min_trainers and self._has_successor()
         for entry in leaving:
             if not entry.standing.released and not viable:
@@ -133,12 +139,12 @@ class Register:
         return any(is_dialable(follower.info) and not follower.report.leaving for follower in followers)
 
 
-def _mark_deserted(entries: list[Entry], by: str) -> None:
+def _mark_deserted(entries: list[TrainerEntry], by: str) -> None:
     for entry in entries:
         entry.standing.deserted_by = by
 
 
-def _tell(entry: Entry) -> None:
+def _send_standing(entry: TrainerEntry) -> None:
     if entry.host.standings.get(entry.id) != entry.standing:
         order = pb.Order(standing=entry.standing)
         entry.host.standings[entry.id] = order.standing

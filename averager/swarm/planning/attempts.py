@@ -1,10 +1,12 @@
 """The leader's open attempts, and the rule that ends them.
 
-Commit when every surviving contributor has staged, or when anyone has seen the attempt committed. Abort when a
-survivor has failed, or when a peer is gone and a survivor still lacks chunks. The rule is the same for a
-leader's own attempts and for those that it adopts from an earlier one.
+- Commit when every surviving contributor has staged, or when anyone has seen the attempt committed.
+- Abort when a survivor has failed, or when a peer is gone and a survivor still lacks chunks.
+- An attempt that was adopted from an earlier leader follows the same rule, once its other peers have had time to come.
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -12,12 +14,12 @@ from averager import limits
 from averager.swarm.links.evidence import Evidence
 from averager.swarm.links.penalties import Penalties
 from averager.swarm.links.speeds import Speeds
-from averager.swarm.links.stragglers import find_crawler
+from averager.swarm.links.stragglers import find_straggler
 from averager.swarm.membership.roster import Roster
 from averager.swarm.planning.statistics import Statistics
-from averager.swarm.state.peers import View
+from averager.swarm.state import NodeState
 from averager.wire import pb
-from averager.wire.clipping import find_liar
+from averager.wire.clipping import find_understated_norm
 
 
 @dataclass(slots=True)
@@ -30,7 +32,7 @@ class Attempt:
     contributors: list[str] = field(init=False)
     reducers: list[str] = field(init=False)
     participants: list[str] = field(init=False)
-    crawl_tolerated: bool = False
+    straggler_tolerated: bool = False
 
     def __post_init__(self) -> None:
         self.contributors = list(dict.fromkeys(c.peer for c in self.plan.contributions))
@@ -40,22 +42,19 @@ class Attempt:
 
 class Attempts:
     def __init__(
-        self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics
+        self, state: NodeState, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics
     ) -> None:
-        self._speeds = speeds
-        self._statistics = statistics
-        self._view = view
-        self._roster = roster
-        self._penalties = penalties
+        self._clock, self._outbox, self._peers, _, self._ledger = state
+        self._roster, self._penalties, self._speeds, self._statistics = roster, penalties, speeds, statistics
         self.open: dict[str, Attempt] = {}
-        self._started: dict[int, int] = {}  # how many this leader has started in each of its terms
+        self._started = Counter[int]()  # how many this leader has started in each of its terms
         self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts
 
     def start(self, plan: pb.Plan, eligible: frozenset[str]) -> None:
-        view = self._view
-        count = self._started[view.term] = self._started.get(view.term, 0) + 1
-        plan.attempt = f"{view.term}.{count}.{view.me.id}"
-        attempt = self.open[plan.attempt] = Attempt(plan, view.now, adopted=False, eligible=eligible)
+        term = self._peers.term
+        self._started[term] += 1
+        plan.attempt = f"{term}.{self._started[term]}.{self._peers.me.id}"
+        attempt = self.open[plan.attempt] = Attempt(plan, self._clock.now, adopted=False, eligible=eligible)
         attempt.holders.update(attempt.participants)
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
@@ -66,11 +65,11 @@ class Attempts:
             self._roster.followers[peer].send(order)
 
     def adopt(self, peer: str, plans: list[pb.Plan]) -> None:
-        """Takes note of exactly the attempts that an arriving peer holds."""
+        """Records exactly the attempts that an arriving peer holds."""
         for attempt in self.open.values():
             attempt.holders.discard(peer)
         for plan in plans:
-            self.open.setdefault(plan.attempt, Attempt(plan, self._view.now, adopted=True)).holders.add(peer)
+            self.open.setdefault(plan.attempt, Attempt(plan, self._clock.now, adopted=True)).holders.add(peer)
 
     def judge(self) -> None:
         for attempt in list(self.open.values()):
@@ -83,19 +82,20 @@ class Attempts:
             if not attempt.adopted:
                 self._end(attempt, pb.Verdict(reason=reason))
 
-    def cut_short_crawl(self, attempt: Attempt, patience_seconds: float, can_spare: Callable[[str], bool]) -> None:
-        view = self._view
-        if attempt.crawl_tolerated or not view.reached(attempt.opened_at + 3 * view.heartbeat_seconds):
+    def abort_for_straggler(self, attempt: Attempt, patience_seconds: float, can_spare: Callable[[str], bool]) -> None:
+        if attempt.straggler_tolerated or not self._clock.reached(
+            attempt.opened_at + 3 * self._clock.heartbeat_seconds
+        ):
             return
-        crawl = find_crawler(self._flows(attempt), max(patience_seconds, view.silence_seconds))
-        if crawl is None or crawl.peer not in attempt.participants or not can_spare(crawl.peer):
+        slow = find_straggler(self._flows(attempt), max(patience_seconds, self._clock.silence_seconds))
+        if slow is None or slow.peer not in attempt.participants or not can_spare(slow.peer):
             return
-        attempt.crawl_tolerated = self._penalties.tolerates_crawl(crawl.peer, crawl.seconds_left)
-        if not attempt.crawl_tolerated:
-            self._end(attempt, pb.Verdict(reason=self._penalties.why_benched(crawl.peer) or ""))
+        attempt.straggler_tolerated = self._penalties.tolerates_straggler(slow.peer, slow.seconds_left)
+        if not attempt.straggler_tolerated:
+            self._end(attempt, pb.Verdict(reason=self._penalties.why_suspended(slow.peer) or ""))
 
     def aborted(self, run: str, key: str, round_number: int) -> pb.Plan | None:
-        """The attempt that a round would retry. Offers cannot tell: a peer that was away brings old failures."""
+        """The attempt that a round would retry. Offers cannot tell, since their failures may be from older rounds."""
         plan = self._aborted.get((run, key))
         return plan if plan and plan.round >= round_number else None
 
@@ -104,8 +104,7 @@ class Attempts:
         return [peer for peer in attempt.contributors if peer not in staged]
 
     def _verdict(self, attempt: Attempt) -> pb.Verdict | None:
-        view = self._view
-        if attempt.adopted and view.ledger.has_committed(attempt.plan):
+        if attempt.adopted and self._ledger.has_committed(attempt.plan):
             return pb.Verdict(commit=True)
         if attempt.adopted and self._was_own(attempt.plan):
             return pb.Verdict(reason="it was aborted while this peer was away")
@@ -116,35 +115,39 @@ class Attempts:
         if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
             return None
         if self._survivors_have_staged(attempt):
-            return self._audit(attempt) if attempt.plan.reduction == pb.REDUCTION_CLIPPED else pb.Verdict(commit=True)
-        return pb.Verdict(reason=f"{view.name_of(absent[0])} is gone") if absent else None
+            return (
+                self._check_norms(attempt)
+                if attempt.plan.reduction == pb.REDUCTION_CLIPPED
+                else pb.Verdict(commit=True)
+            )
+        return pb.Verdict(reason=f"{self._peers.name_of(absent[0])} is gone") if absent else None
 
     def _survivors_have_staged(self, attempt: Attempt) -> bool:
         survivors = attempt.holders.intersection(attempt.contributors)
         return bool(survivors) and survivors.isdisjoint(self.unstaged(attempt))
 
-    def _audit(self, attempt: Attempt) -> pb.Verdict | None:
-        """Caps rest on the norms that were claimed, so the surviving reducers have to bear those out."""
+    def _check_norms(self, attempt: Attempt) -> pb.Verdict | None:
+        """The caps follow from declared norms, so the surviving reducers must have measured no more than those."""
         progress, reducers = self._progress(attempt), attempt.holders.intersection(attempt.reducers)
         if not all(peer in progress and progress[peer].norms for peer in reducers):
             return None
-        if (found := find_liar(attempt.plan, {peer: progress[peer].norms for peer in sorted(reducers)})) is None:
+        if (
+            found := find_understated_norm(attempt.plan, {peer: progress[peer].norms for peer in sorted(reducers)})
+        ) is None:
             return pb.Verdict(commit=True)
-        liar, witness = found
-        reason = (
-            f"the values of trainer {liar.name!r} are larger than it said, according to {self._view.name_of(witness)}"
-        )
-        self._penalties.sent_garbage(liar.peer, witness, reason)
+        (culprit, reducer), name_of = found, self._peers.name_of
+        reason = f"the values of trainer {culprit.name!r} are larger than it said, according to {name_of(reducer)}"
+        self._penalties.sent_bad_values(culprit.peer, reducer, reason)
         return pb.Verdict(reason=reason)
 
     def _blame(self, attempt: Attempt, peer: str, progress: pb.Progress) -> str:
-        """A peer can only speak of streams that it was one end of."""
-        name_of, reason = self._view.name_of, progress.reason
+        """Penalises the peer at fault and returns the reason. A peer may blame only the other end of its own lanes."""
+        name_of, reason = self._peers.name_of, progress.reason
         sender, reducer = progress.bad_sender, progress.bad_reducer
         if sender in attempt.contributors and (peer == sender or peer in attempt.reducers):
             accuser = progress.reducer if peer == sender and progress.reducer in attempt.reducers else peer
             complaint = f"could not be used at {name_of(accuser)}: {reason}"
-            self._penalties.sent_garbage(sender, accuser, f"its chunks {complaint}")
+            self._penalties.sent_bad_values(sender, accuser, f"its chunks {complaint}")
             return f"the chunks of {name_of(sender)} {complaint}"
         if reducer in attempt.reducers:
             self._penalties.link_broke(reducer, reducer)
@@ -156,26 +159,24 @@ class Attempts:
         return f"at {name_of(peer)}, {reason}"
 
     def _failure(self, attempt: Attempt) -> str | None:
-        view = self._view
         for peer, progress in self._progress(attempt).items():
             if progress.stage == pb.STAGE_FAILED:
                 return self._blame(attempt, peer, progress)
         for peer in attempt.contributors:
             if peer in self._roster.followers and peer not in attempt.holders:
-                return f"{view.name_of(peer)} does not hold it"
+                return f"{self._peers.name_of(peer)} does not hold it"
         return None
 
     def _may_still_come(self, peer: str, attempt: Attempt) -> bool:
-        """It may bring word of a commit or of an abort, so nothing is decided without it."""
-        view, written_off_at = self._view, self._roster.written_off_at.get(peer, -float("inf"))
-        if peer in self._roster.followers or written_off_at >= attempt.opened_at - view.silence_seconds:
+        """It may know of a commit or an abort, so the verdict waits for it for up to a silence limit."""
+        dropped_at = self._roster.dropped_at.get(peer, -math.inf)
+        if peer in self._roster.followers or dropped_at >= attempt.opened_at - self._clock.silence_seconds:
             return False
-        return not view.reached(attempt.opened_at + view.silence_seconds)
+        return not self._clock.reached(attempt.opened_at + self._clock.silence_seconds)
 
     def _was_own(self, plan: pb.Plan) -> bool:
-        return any(plan.attempt.startswith(f"{term}.") for term in self._started) and plan.attempt.endswith(
-            f".{self._view.me.id}"
-        )
+        is_own_term = any(plan.attempt.startswith(f"{term}.") for term in self._started)
+        return is_own_term and plan.attempt.endswith(f".{self._peers.me.id}")
 
     def _progress(self, attempt: Attempt) -> dict[str, pb.Progress]:
         followers, attempt_id = self._roster.followers, attempt.plan.attempt
@@ -189,17 +190,17 @@ class Attempts:
         plan = attempt.plan
         del self.open[plan.attempt]
         if verdict.commit:
-            self._view.ledger.record(plan)
+            self._ledger.record(plan)
             self._statistics.committed(plan)
             if not attempt.adopted:
                 self._speeds.keep_only(self._roster.followers)
                 self._speeds.observe(
-                    Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._view.now)
+                    Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._clock.now)
                 )
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
-            self._view.failures.append((self._view.now, text))  # its trainers' own peers log it
+            self._outbox.record_failure(text, log=False)  # its trainers' own peers log it
         verdict.attempt = plan.attempt
         order = pb.Order(verdict=verdict)
         for peer in attempt.participants:

@@ -1,7 +1,8 @@
-"""Whom a sequence of rounds waits for.
+"""Whom the rounds of one key wait for.
 
-A trainer that misses a round is not waited for until it is back. After its first miss it is then waited for
-at once, so a slow trainer does not starve. Each further miss in a row doubles the rounds until it is.
+- A trainer that misses a round is not waited for until it is back.
+- After one miss it is waited for again at once, so that a slow trainer still gets rounds.
+- Each further miss in a row doubles the number of rounds until it is waited for again.
 """
 
 from dataclasses import dataclass

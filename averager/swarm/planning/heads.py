@@ -1,84 +1,82 @@
-"""The one rule for optimizers: the history with the most samples is the head, the longest-standing trainer's
-on a tie. Only trainers at the head are averaged, and the rest catch up to it."""
+"""The leader's one rule for optimizers. It compares histories, and relays the rest of a step unread.
 
-import hashlib
+The history with the most samples is the head, and on a tie the longest-standing trainer's. Only trainers at the head
+are averaged, and the rest catch up to it.
+"""
+
+import functools
+import itertools
+import operator
+from collections import Counter
 from collections.abc import Sequence
 
 from averager import limits
-from averager.swarm.membership.runs import Entry, Run
-from averager.swarm.state.peers import is_dialable
+from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.wire import pb
-from averager.wire.step_metadata import choose_note
+from averager.wire.greetings import is_dialable
 
 _DONORS_NAMED = 4
+_PROPOSAL_BYTES = 2 * 2**20  # in one plan
 
 
-def history_after(plan: pb.Plan) -> pb.History:
-    before = plan.step.history
-    return pb.History(
-        samples=min(before.samples + round(sum(c.weight for c in plan.contributions)), limits.COUNT),
-        step=limits.after(before.step),
-        id=hashlib.blake2b(before.id + plan.attempt.encode(), digest_size=16).digest(),
-    )
+def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
+    """Takes the contributors' steps in order of precedence. Differing metadata become proposals, in that order."""
+    unused = functools.reduce(operator.and_, (int.from_bytes(step.unused, "little") for step in steps))
+    combined = pb.Step(history=steps[0].history, unused=unused.to_bytes(len(steps[0].unused), "little"))
+    votes = Counter(step.note for step in steps)
+    if len(votes) == 1:
+        combined.note = steps[0].note
+        return combined
+    commonest = [metadata for metadata, _ in votes.most_common(limits.PROPOSALS)]
+    sizes = itertools.accumulate(map(len, commonest))
+    kept = {metadata for metadata, size in zip(commonest, sizes, strict=True) if size <= _PROPOSAL_BYTES}
+    combined.proposals.extend(pb.Proposal(metadata=data, votes=count) for data, count in votes.items() if data in kept)
+    return combined
 
 
-def advance(training: pb.Training, plan: pb.Plan) -> None:
-    training.history.CopyFrom(history_after(plan))
-    training.accumulated, training.returning = 0, False
-
-
-def combine_steps(steps: Sequence[pb.Step], reduction: pb.Reduction.ValueType) -> pb.Step:
-    """Takes the contributors' steps, in order of precedence."""
-    unused = -1
-    for step in steps:
-        unused &= int.from_bytes(step.unused, "little")
-    first, note = steps[0], choose_note([step.note for step in steps], by_vote=reduction != pb.REDUCTION_MEAN)
-    return pb.Step(history=first.history, note=note, unused=unused.to_bytes(len(first.unused), "little"))
-
-
-def tally_run(run: Run) -> None:
-    """Marks who is at the head, and writes each optimizer's tally into its standing."""
-    lineages: dict[bytes, list[Entry]] = {}
+def find_heads(run: Run) -> None:
+    """Marks who is at the head, and writes each optimizer's head status into its standing."""
+    lineages: dict[bytes, list[TrainerEntry]] = {}
     for entry in run.entries:
         if entry.trainer.HasField("training"):
             lineages.setdefault(entry.trainer.training.lineage, []).append(entry)
     for entries in lineages.values():
-        _tally_lineage(entries, run.min_trainers)
+        _find_head(entries, run.min_trainers)
 
 
-def _tally_lineage(entries: list[Entry], min_trainers: int) -> None:
+def _find_head(entries: list[TrainerEntry], min_trainers: int) -> None:
     head = max((entry.trainer.training.history for entry in entries), key=lambda history: history.samples)
     for entry in entries:
         entry.at_head = entry.trainer.training.history.id == head.id
-    leading = [entry for entry in entries if entry.at_head]
-    due = _is_due(leading, min_trainers)
+    at_head = [entry for entry in entries if entry.at_head]
+    due = _is_due(at_head, min_trainers)
     for entry in entries:
         if any(offer.state == pb.OFFER_STATE_PLANNED for offer in _step_offers(entry)):
-            continue  # it only looks behind to those that heard the verdict first
+            continue  # its verdict is on the way, so it only seems to be behind
         training = entry.trainer.training
-        tally = pb.HeadStatus(serial=training.serial, history_id=training.history.id, due=due and entry.at_head)
+        status = pb.HeadStatus(serial=training.serial, history_id=training.history.id, due=due and entry.at_head)
         if not entry.at_head:
-            tally.head.CopyFrom(head)
-            tally.donors.extend(_donors(entry, leading))
-        entry.standing.tally.CopyFrom(tally)
+            status.head.CopyFrom(head)
+            status.donors.extend(_donors(entry, at_head))
+        entry.standing.tally.CopyFrom(status)
 
 
-def _is_due(leading: list[Entry], min_trainers: int) -> bool:
-    offering = sum(bool(_step_offers(entry)) for entry in leading)
-    if not (target := leading[0].trainer.training.target_batch_size):
+def _is_due(at_head: list[TrainerEntry], min_trainers: int) -> bool:
+    offering = sum(bool(_step_offers(entry)) for entry in at_head)
+    if not (target := at_head[0].trainer.training.target_batch_size):
         return offering >= min_trainers
-    return offering > 0 or target <= sum(e.trainer.training.accumulated for e in leading if not e.trainer.paused)
+    return offering > 0 or target <= sum(e.trainer.training.accumulated for e in at_head if not e.trainer.paused)
 
 
-def _donors(asker: Entry, leading: list[Entry]) -> list[pb.Donor]:
-    """Near ones first. Askers start at different places, so that no donor's link carries them all."""
-    first = asker.standing.seniority % len(leading)
+def _donors(asker: TrainerEntry, at_head: list[TrainerEntry]) -> list[pb.Donor]:
+    """Those on the same peer first, then dialable ones. The list is rotated for each asker, to spread the load."""
+    first = asker.standing.seniority % len(at_head)
     nearest = sorted(
-        leading[first:] + leading[:first],
+        at_head[first:] + at_head[:first],
         key=lambda entry: (entry.host is not asker.host, not is_dialable(entry.host.info)),
     )
     return [pb.Donor(trainer=entry.id, name=entry.name, peer=entry.host.info.id) for entry in nearest[:_DONORS_NAMED]]
 
 
-def _step_offers(entry: Entry) -> list[pb.Offer]:
+def _step_offers(entry: TrainerEntry) -> list[pb.Offer]:
     return [offer for offer in entry.offers.values() if offer.HasField("step")]

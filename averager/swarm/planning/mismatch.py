@@ -1,9 +1,14 @@
-"""Deciding whose shapes hold when a run's offers disagree, and naming the difference."""
+"""Deciding whose shapes win when a run's offers disagree, and naming the difference."""
 
-from averager.swarm.membership.runs import Entry
-from averager.swarm.state.peers import View
+import math
+
+from averager.swarm.membership.runs import TrainerEntry
+from averager.swarm.state.clock import Clock
+from averager.swarm.state.ledger import Ledger
+from averager.swarm.state.peers import KnownPeers
+from averager.text import rank_in_words
 from averager.wire import pb
-from averager.wire.manifests import Assembly, first_difference
+from averager.wire.manifests import ManifestBuilder, first_difference
 
 _MANIFESTS_KEPT = 8
 
@@ -17,33 +22,33 @@ def signature(offer: pb.Offer) -> Signature:
     return offer.digest, offer.phase, offer.values, offer.exact_values, settings
 
 
-def group_by_shapes(view: View, ready: list[Entry], key: str) -> list[list[Entry]]:
-    """Groups of offers that fit together. The first holds: it has the most trainers that have already been in
+def group_by_shapes(ledger: Ledger, ready: list[TrainerEntry], key: str) -> list[list[TrainerEntry]]:
+    """Groups of offers that fit together. The first one wins: it has the most trainers that have already been in
     a round, or else the most trainers, or else the longest-standing one."""
-    groups: dict[Signature, list[Entry]] = {}
+    groups: dict[Signature, list[TrainerEntry]] = {}
     for entry in ready:
         groups.setdefault(signature(entry.offers[key]), []).append(entry)
 
-    def standing(group: list[Entry]) -> tuple[int, int]:
-        return sum(view.ledger.last_round(entry.id, key) > 0 for entry in group), len(group)
+    def precedence(group: list[TrainerEntry]) -> tuple[int, int]:
+        return sum(ledger.last_round(entry.id, key) > 0 for entry in group), len(group)
 
-    return sorted(groups.values(), key=standing, reverse=True) if len(groups) > 1 else list(groups.values())
+    return sorted(groups.values(), key=precedence, reverse=True) if len(groups) > 1 else list(groups.values())
 
 
 class Mismatches:
     """Manifests can be long, so the leader asks for one only when it has a mismatch to explain."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, clock: Clock, peers: KnownPeers) -> None:
+        self._clock, self._peers = clock, peers
         self._whole: dict[bytes, list[pb.TensorSpec]] = {}
-        self._arriving: dict[tuple[str, bytes], Assembly] = {}  # by peer and digest
+        self._arriving: dict[tuple[str, bytes], ManifestBuilder] = {}  # by peer and digest
         self._asked_at: dict[tuple[str, bytes], float] = {}
 
     def on_page(self, peer: str, page: pb.ManifestPage) -> None:
         request = peer, page.digest
         if request not in self._asked_at:
             return
-        manifest = self._arriving.setdefault(request, Assembly())
+        manifest = self._arriving.setdefault(request, ManifestBuilder())
         manifest.add(page)
         if page.last:
             self._whole[page.digest] = self._arriving.pop(request).specs
@@ -51,7 +56,7 @@ class Mismatches:
             if len(self._whole) > _MANIFESTS_KEPT:
                 del self._whole[next(iter(self._whole))]
 
-    def explain(self, reference: Entry, odd: Entry, key: str) -> str | None:
+    def explain(self, reference: TrainerEntry, odd: TrainerEntry, key: str) -> str | None:
         """The refusal's text, once the manifests that it needs have arrived."""
         expected, found = reference.offers[key], odd.offers[key]
         lead = f"This trainer does not fit run {reference.trainer.run!r} as trainer {reference.name!r} has it"
@@ -70,14 +75,14 @@ class Mismatches:
             return None
         return f"{lead}: {first_difference(theirs, ours)}. Use the same model, or another run."
 
-    def _fetch(self, entry: Entry, digest: bytes) -> list[pb.TensorSpec] | None:
+    def _fetch(self, entry: TrainerEntry, digest: bytes) -> list[pb.TensorSpec] | None:
         if digest not in self._whole:
-            view, request = self._view, (entry.host.info.id, digest)
+            request = entry.host.info.id, digest
             # The offer may have been withdrawn just as the question arrived, and made again since.
-            if view.reached(self._asked_at.get(request, -float("inf")) + view.silence_seconds):
-                self._asked_at = {asked: at for asked, at in self._asked_at.items() if asked[0] in view.roster}
+            if self._clock.reached(self._asked_at.get(request, -math.inf) + self._clock.silence_seconds):
+                self._asked_at = {asked: at for asked, at in self._asked_at.items() if asked[0] in self._peers.roster}
                 self._arriving = {asked: part for asked, part in self._arriving.items() if asked in self._asked_at}
-                self._asked_at[request] = view.now
+                self._asked_at[request] = self._clock.now
                 if request not in self._arriving:
                     entry.host.send(pb.Order(describe=digest))
         return self._whole.get(digest)
@@ -85,7 +90,3 @@ class Mismatches:
 
 def _reduction(offer: pb.Offer) -> str:
     return f"reduction={pb.Reduction.Name(offer.reduction).removeprefix('REDUCTION_').lower()!r}"
-
-
-def rank_in_words(rank: int) -> str:
-    return f"PowerSGD rank {rank}" if rank else "no PowerSGD"

@@ -1,56 +1,49 @@
 """Turning a set of ready offers into a plan: weights, the result's dtype and the shares."""
 
-import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from averager import limits
-from averager.config.address import parse_address
 from averager.identity import invite_of
 from averager.swarm.links.penalties import Penalties
-from averager.swarm.links.shares import Candidate, assign_shares, chunk_values, seconds_for
+from averager.swarm.links.shares import Candidate, assign_shares, chunk_values, fractions_of, slowest_seconds
 from averager.swarm.links.speeds import Speeds
-from averager.swarm.membership.roster import Roster, Seat
-from averager.swarm.membership.runs import Entry
+from averager.swarm.membership.roster import PeerEntry, Roster
+from averager.swarm.membership.runs import TrainerEntry
+from averager.swarm.planning.first_release import adapt_plan
 from averager.swarm.planning.heads import combine_steps
-from averager.swarm.state.peers import View
+from averager.swarm.state import NodeState
 from averager.wire import pb
 from averager.wire.clipping import set_factors
-from averager.wire.vector import megabits, most_precise
+from averager.wire.features import lack_of, needed_by
+from averager.wire.formats import megabits, most_precise
+from averager.wire.greetings import is_loopback, is_reachable
+from averager.wire.phases import is_last
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
-    plan: pb.Plan
-    eligible: frozenset[str]  # the peers that could have had a share
-
-
-def most_chosen(dtypes: Iterable[pb.WireDtype]) -> pb.WireDtype:
+def _most_chosen(dtypes: Iterable[pb.WireDtype]) -> pb.WireDtype:
     votes = Counter(dtypes)
     return most_precise(dtype for dtype, count in votes.items() if count == max(votes.values()))
 
 
-class Drafter:
-    def __init__(self, view: View, roster: Roster, penalties: Penalties, speeds: Speeds) -> None:
-        self._view = view
-        self._roster = roster
-        self._penalties = penalties
-        self._speeds = speeds
+class PlanBuilder:
+    def __init__(self, state: NodeState, roster: Roster, penalties: Penalties, speeds: Speeds) -> None:
+        self._clock, self._peers, self._ledger = state.clock, state.peers, state.ledger
+        self._roster, self._penalties, self._speeds = roster, penalties, speeds
 
     def weight(self, offer: pb.Offer) -> float:
-        return 0.0 if self._view.ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
+        return 0.0 if self._ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
 
-    def draft(self, entries: list[Entry], key: str, round_number: int) -> Draft | None:
-        """None while there is no peer that could reduce."""
-        contributors = {entry.host.info.id: entry.host for entry in entries}
-        if not (candidates := self._candidates(contributors)):
+    def build(self, entries: list[TrainerEntry], key: str, round_number: int) -> tuple[pb.Plan, frozenset[str]] | None:
+        """The plan, and the peers that could have had a share. None while there are no such peers."""
+        contributors, offers = {entry.host.info.id for entry in entries}, [entry.offers[key] for entry in entries]
+        if not (speeds := self._reducers_mbps(contributors, set().union(*map(needed_by, offers)))):
             return None
-        offers = [entry.offers[key] for entry in entries]
+        candidates = [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
         shares = assign_shares(offers[0].values, len(contributors), candidates)
-        result_dtype = most_chosen(offer.wire_dtype for offer in offers)
-        seconds = seconds_for(shares, len(contributors), candidates, megabits(offers[0].values, result_dtype))
+        result_dtype = _most_chosen(offer.wire_dtype for offer in offers)
+        seconds = slowest_seconds(megabits(offers[0].values, result_dtype), fractions_of(shares), contributors, speeds)
         contributions = [
             pb.Contribution(
                 trainer=entry.id,
@@ -80,30 +73,26 @@ class Drafter:
             reduction=offers[0].reduction,
             result_dtype=result_dtype,
             exact_values=offers[0].exact_values,
-            step=combine_steps(steps, offers[0].reduction) if steps and offers[0].phase != pb.PHASE_P else None,
+            step=combine_steps(steps) if steps and is_last(offers[0].phase) else None,
         )
-        return Draft(plan, frozenset(candidate.peer for candidate in candidates))
+        peers = (self._roster.followers[peer].info for peer in contributors.union(share.peer for share in shares))
+        return adapt_plan(plan, itertools.chain(peers, (entry.trainer for entry in entries))), frozenset(speeds)
 
-    def _candidates(self, contributors: dict[str, Seat]) -> list[Candidate]:
-        view, penalties = self._view, self._penalties
+    def _reducers_mbps(self, contributors: set[str], needed: set[str]) -> dict[str, float]:
+        """The peers that may get a share, and the speed to assume for each."""
+        clock, penalties = self._clock, self._penalties
         if len(contributors) == 1:
-            return [Candidate(peer, math.inf, contributes=True) for peer in contributors]  # nobody has to dial it
-        able = [follower.info for follower in self._roster.followers.values() if self._can_reduce(follower)]
+            return dict.fromkeys(contributors, math.inf)  # nobody has to dial it
+        able = [follower.info for follower in self._roster.followers.values() if self._can_reduce(follower, needed)]
         healthy = [peer for peer in able if penalties.may_reduce(peer.id, contributors)]
-        if not healthy and view.reached(penalties.last_break_at + view.heartbeat_seconds):
-            healthy = able  # trying again beats waiting for a penalty to lapse
-        # Another run's trainers did not come to carry this one, so their peers are the last resort.
+        if not healthy and clock.reached(penalties.last_break_at + clock.heartbeat_seconds):
+            healthy = able  # a retry is better than waiting for a penalty to end
+        # Peers that are embedded in another run's trainers reduce only if nobody else can.
         willing = [peer for peer in healthy if peer.id in contributors or peer.standalone] or healthy
-        speeds = self._speeds.assumed_mbps(willing)
-        return [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
+        return self._speeds.assumed_mbps(willing)
 
-    def _can_reduce(self, follower: Seat) -> bool:
-        if follower.info.reachability != pb.REACHABILITY_REACHABLE or follower.report.leaving:
+    def _can_reduce(self, follower: PeerEntry, needed: set[str]) -> bool:
+        if not is_reachable(follower.info) or follower.report.leaving or lack_of(needed, follower.info):
             return False
         # The leader can dial a loopback address on its own machine. Its followers on other machines cannot.
-        return _is_loopback(self._view.me.address) or not _is_loopback(follower.info.address)
-
-
-@functools.lru_cache(maxsize=2 * limits.PEERS)
-def _is_loopback(address: str) -> bool:
-    return parse_address(address).is_loopback
+        return is_loopback(self._peers.me.address) or not is_loopback(follower.info.address)

@@ -1,200 +1,225 @@
-"""When a sequence's next round starts and with whom, or else what it waits for, in words."""
+"""When the next round of one run's key starts and with whom, or else what it waits for.
 
-from dataclasses import dataclass
+- A key has at most one open attempt.
+- A round starts once `min_trainers` are ready, and either nobody else is expected or `patience` has passed.
+- A later phase admits only trainers that received the same mean in the phase before.
+- Every offer that waits is told why. A new leader can do without all that is remembered here.
 
+Each `_plan…` method starts an attempt and returns None, or returns the reason why it cannot.
+"""
+
+from collections.abc import Iterable
+
+from averager import limits
 from averager.swarm.links.penalties import Penalties
-from averager.swarm.membership.runs import Entry, Run
+from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.swarm.planning.attempts import Attempt, Attempts
-from averager.swarm.planning.mismatch import Mismatches, group_by_shapes, signature
-from averager.swarm.planning.plan_builder import Drafter
-from averager.swarm.planning.readiness import KeyRecord, Roll, names_of
+from averager.swarm.planning.attendance import Attendance
+from averager.swarm.planning.mismatch import Mismatches, Signature, group_by_shapes, signature
+from averager.swarm.planning.plan_builder import PlanBuilder
+from averager.swarm.planning.readiness import Readiness, names_of
 from averager.swarm.planning.statistics import Statistics
-from averager.swarm.state.peers import View
+from averager.swarm.state import NodeState
 from averager.text import list_names
 from averager.wire import pb
+from averager.wire.features import lack_of, needed_by
+from averager.wire.phases import is_first
 
 _VOTE_SECONDS = 2.0  # how long a mismatch waits for the other trainers to show which side is the odd one
 
 
-@dataclass(frozen=True, slots=True)
-class Tools:
-    view: View
-    attempts: Attempts
-    penalties: Penalties
-    drafter: Drafter
-    mismatches: Mismatches
-    statistics: Statistics
+class Scheduler:
+    def __init__(
+        self,
+        state: NodeState,
+        attempts: Attempts,
+        penalties: Penalties,
+        builder: PlanBuilder,
+        mismatches: Mismatches,
+        statistics: Statistics,
+        key: str,
+    ) -> None:
+        self._clock, self._outbox, self._peers, _, self._ledger = state
+        self._attempts, self._penalties, self._builder = attempts, penalties, builder
+        self._mismatches, self._statistics, self._key = mismatches, statistics, key
+        self._attendance = Attendance()
+        self._last_round = self._last_size = 0  # the last round's number, and how many trainers it had
+        self._last_signature: Signature | None = None
+        self._stepped_at = 0.0
+        self.reset_timers()
 
+    def reset_timers(self) -> None:
+        self._quorum_at: float | None = None
+        self._mismatch_at: float | None = None
+        self._explain_at: float | None = None
+        self._awaited: list[str] = []  # the trainers that the last step waited for
+        self.explained: dict[tuple[str, int], str] = {}  # by trainer and serial
 
-class Review:
-    """One look at one sequence. Each `_plan…` method starts an attempt, or returns why it cannot."""
-
-    def __init__(self, tools: Tools, run: Run, key: str, sequence: KeyRecord, all_runs: list[str]) -> None:
-        self._tools, self._view = tools, tools.view
-        self._run, self._key, self._sequence, self._all_runs = run, key, sequence, all_runs
-        self._roll = Roll(tools.view, tools.penalties, run, key, sequence)
-        self._min_trainers, self._round = run.min_trainers, self._roll.round
-
-    def decide(self, attempt: Attempt | None) -> None:
-        sequence, now = self._sequence, self._view.now
-        self._tools.statistics.awaited(self._run.name, sequence.awaited, now - sequence.reviewed_at)
-        sequence.awaited, sequence.reviewed_at = [], now
-        reason = self._plan() if attempt is None else self._watch(attempt)
-        if reason is None:
-            sequence.restart_clocks()
+    def step(self, run: Run, attempt: Attempt | None, all_runs: Iterable[str]) -> None:
+        now, key = self._clock.now, self._key
+        for entry in run.entries:
+            if key in entry.offers and entry.offers[key].state == pb.OFFER_STATE_READY:
+                self._ledger.drop_impossible(entry.offers[key])
+            self._last_round = max(self._last_round, self._ledger.last_round(entry.id, key))
+        self._statistics.awaited(run.name, self._awaited, now - self._stepped_at)
+        self._awaited, self._stepped_at = [], now
+        who = Readiness(run, key, limits.after(self._last_round), self._attendance, self._penalties)
+        if reason := self._watch(who, attempt) if attempt else self._plan(who, all_runs):
+            self._explain(who, reason)
         else:
-            self._explain(reason)
+            self.reset_timers()
 
-    def _watch(self, attempt: Attempt) -> str:
-        attempts, plan = self._tools.attempts, attempt.plan
+    def _watch(self, who: Readiness, attempt: Attempt) -> str:
+        plan = attempt.plan
 
         def can_spare(peer: str) -> bool:
             rest = [contribution for contribution in plan.contributions if contribution.peer != peer]
-            return len(rest) >= self._min_trainers and any(contribution.weight for contribution in rest)
+            return len(rest) >= who.min_trainers and any(contribution.weight for contribution in rest)
 
-        unstaged = attempts.unstaged(attempt)
-        attempts.cut_short_crawl(attempt, self._run.patience_seconds, can_spare)
-        names = list_names(contribution.name for contribution in plan.contributions if contribution.peer in unstaged)
-        if not names:
-            return f"round {plan.round} is staged, and the new leader is waiting to hear from its other peers"
-        return f"round {plan.round} is under way, and its mean has not reached {names}"
+        unstaged = self._attempts.unstaged(attempt)
+        self._attempts.abort_for_straggler(attempt, who.run.patience_seconds, can_spare)
+        if names := list_names(c.name for c in plan.contributions if c.peer in unstaged):
+            return f"round {plan.round} is under way, and its mean has not reached {names}"
+        return f"round {plan.round} is staged, and the new leader is waiting to hear from its other peers"
 
-    def _plan(self) -> str | None:
-        if busy := self._roll.in_state(pb.OFFER_STATE_PREPARING):
-            return f"PowerSGD's second factors are being computed by {names_of(busy)}"
-        if busy := self._roll.in_state(pb.OFFER_STATE_PLANNED):
+    def _plan(self, who: Readiness, all_runs: Iterable[str]) -> str | None:
+        if busy := who.in_state(pb.OFFER_STATE_PREPARING):
+            return f"the round's next phase is being computed by {names_of(busy)}"
+        if busy := who.in_state(pb.OFFER_STATE_PLANNED):
             return f"the last attempt's verdict is on its way to {names_of(busy)}"
-        if self._roll.is_step:
-            behind = [entry for entry in self._roll.in_state(pb.OFFER_STATE_READY) if not entry.at_head]
-            self._refuse(behind, pb.FAULT_BEHIND, "the run has moved on")
-        offering = self._roll.in_state(pb.OFFER_STATE_READY)
-        ready = [entry for entry in offering if entry.id not in self._roll.benched]
-        if second := [entry for entry in offering if entry.offers[self._key].phase == pb.PHASE_Q]:
-            return self._plan_q_phase(second)
+        for entry, offer in list(who.offers.items()):
+            if (needed := needed_by(offer)) and (reason := self._why_unsupported(needed, who.run)):
+                self._refuse(who, [entry], pb.FAULT_PEER, reason)
+            elif who.is_step and offer.state == pb.OFFER_STATE_READY and not entry.at_head:
+                self._refuse(who, [entry], pb.FAULT_BEHIND, "the run has moved on")
+        offering = who.in_state(pb.OFFER_STATE_READY)
+        if later := [entry for entry in offering if not is_first(who.offers[entry].phase)]:
+            return self._plan_later_phase(who, later)
 
-        groups = group_by_shapes(self._view, ready, self._key)
-        if len(groups) > 1:
-            return self._refuse_odd_ones(groups)
-        self._sequence.mismatch_at = None
-        if veterans := self._roll.veterans_to_hear(ready):
+        ready = [entry for entry in offering if entry.id not in who.suspended]
+        if len(groups := group_by_shapes(self._ledger, ready, self._key)) > 1:
+            return self._refuse_mismatched(who, groups)
+        self._mismatch_at = None
+        if veterans := self._veterans_to_hear(who, ready):
             return f"these tensors differ from the last round's, so {names_of(veterans)} must say which hold"
-        # Waiting for these would be a deadlock if they, on another key, wait for the ready ones.
-        moved_on = [
-            entry for entry in self._roll.in_state(pb.OFFER_STATE_SKIPPING) if self._roll.waits_elsewhere(entry)
-        ]
-        if not ready or len(ready) + len(moved_on) < self._min_trainers:
-            self._sequence.quorum_at = None
-            self._refuse_lost(ready)
-            self._sequence.awaited = [entry.id for entry in self._run.entries if self._key not in entry.offers]
-            return self._roll.too_few(ready, self._all_runs)
-        if not any(self._tools.drafter.weight(entry.offers[self._key]) for entry in ready):
-            return self._no_weight(ready)
-        return self._plan_when_due(ready)
+        # These have skipped this round, and may be waiting on another key for the ready ones. They count as present.
+        moved_on = [entry for entry in who.in_state(pb.OFFER_STATE_SKIPPING) if who.waits_elsewhere(entry)]
+        if not ready or len(ready) + len(moved_on) < who.min_trainers:
+            self._quorum_at = None
+            self._refuse_lost(who, ready)
+            self._awaited = [entry.id for entry in who.run.entries if entry not in who.offers]
+            return who.why_too_few(ready, len(self._peers.roster), all_runs)
+        return self._plan_when_due(who, ready) if self._has_weight(ready) else self._no_weight(who, ready)
 
-    def _plan_when_due(self, ready: list[Entry]) -> str | None:
-        sequence, patience = self._sequence, self._run.patience_seconds
-        if sequence.quorum_at is None:
-            sequence.quorum_at = self._view.now
-        aborted = self._tools.attempts.aborted(self._run.name, self._key, self._round)
-        missing = [] if aborted else self._roll.missing()  # a retry has done its waiting
-        ready = self._without_quitters(ready, aborted) if aborted else ready
-        if missing and not self._view.reached(sequence.quorum_at + patience):
-            sequence.awaited = [entry.id for entry in missing]
-            return f"waiting up to {patience:g} s for {names_of(missing)} to call {self._roll.awaited_call}"
-        if (reason := self._start(ready)) is not None:
+    def _plan_when_due(self, who: Readiness, ready: list[TrainerEntry]) -> str | None:
+        run, patience = who.run, who.run.patience_seconds
+        if self._quorum_at is None:
+            self._quorum_at = self._clock.now
+        aborted = self._attempts.aborted(run.name, self._key, who.round)
+        missing = [] if aborted else who.missing()  # a retry has waited already
+        ready = self._without_timed_out(who, ready, aborted) if aborted else ready
+        if missing and not self._clock.reached(self._quorum_at + patience):
+            self._awaited = [entry.id for entry in missing]
+            return f"waiting up to {patience:g} s for {names_of(missing)} to call {who.awaited_call}"
+        if reason := self._plan_with(who, ready):
             return reason
 
-        sequence.last_size = len(ready)
-        sequence.signature = signature(ready[0].offers[self._key])
-        sequence.attendance.keep_only({entry.id for entry in self._run.entries})
+        self._last_size, self._last_signature = len(ready), signature(who.offers[ready[0]])
+        self._attendance.keep_only({entry.id for entry in run.entries})
         for entry in ready:
-            if entry.offers[self._key].weight or not self._roll.is_step:  # a late optimizer comes back with weight 0
-                sequence.attendance.attended(entry.id, self._round)
+            if who.offers[entry].weight or not who.is_step:  # a late optimizer comes back with weight 0
+                self._attendance.attended(entry.id, who.round)
         for entry in missing:
-            sequence.attendance.missed(entry.id)
+            self._attendance.missed(entry.id)
         if missing:
             late = f"{names_of(missing)}, not ready after {patience:g} s"
-            self._view.note_failure(f"Round {self._round} of run {self._run.name!r} goes without {late}")
-        self._refuse(self._roll.in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
+            self._outbox.record_failure(f"Round {who.round} of run {run.name!r} goes without {late}")
+        self._refuse(who, who.in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
         return None
 
-    def _without_quitters(self, ready: list[Entry], aborted: pb.Plan) -> list[Entry]:
+    def _plan_later_phase(self, who: Readiness, entries: list[TrainerEntry]) -> str | None:
+        able = [entry for entry in entries if entry.id not in who.suspended]
+        current = [e for e in able if self._ledger.last_round(e.id, self._key, is_partial=True) >= who.round]
+        alike = [entry for entry in current if who.offers[entry].basis == who.offers[current[0]].basis]
+        group = next(iter(group_by_shapes(self._ledger, alike, self._key)), [])
+        needed = min(self._last_size or who.min_trainers, who.min_trainers)  # some may have skipped the first phase
+        if len(group) >= needed and self._has_weight(group):
+            return self._plan_with(who, group)
+        self._refuse(who, entries, pb.FAULT_START_AGAIN, "too few trainers of the first phase are left")
+        return "starting again from the first phase"
+
+    def _plan_with(self, who: Readiness, entries: list[TrainerEntry]) -> str | None:
+        if (built := self._builder.build(entries, self._key, who.round)) is None:
+            return "no peer that every trainer can reach is free to reduce"
+        self._attempts.start(*built)
+        return None
+
+    def _has_weight(self, entries: list[TrainerEntry]) -> bool:
+        return any(self._builder.weight(entry.offers[self._key]) for entry in entries)
+
+    def _why_unsupported(self, needed: set[str], run: Run) -> str | None:
+        """Any trainer of the run may be in the round, and it and its peer would then be sent the plan."""
+        fellows = (lack_of(needed, entry.trainer) or lack_of(needed, entry.host.info) for entry in run.entries)
+        return lack_of(needed, self._peers.me) or next(filter(None, fellows), None)
+
+    def _veterans_to_hear(self, who: Readiness, ready: list[TrainerEntry]) -> list[TrainerEntry]:
+        """Newcomers with another model must not take a run over while its trainers are busy."""
+        if not ready or self._last_signature in (None, signature(who.offers[ready[0]])):
+            return []
+        veterans = [entry for entry in who.run.entries if self._ledger.last_round(entry.id, self._key)]
+        return [] if any(entry in veterans for entry in ready) else veterans
+
+    def _without_timed_out(self, who: Readiness, ready: list[TrainerEntry], aborted: pb.Plan) -> list[TrainerEntry]:
         """A trainer whose timeout is shorter than a round would otherwise abort every attempt at it."""
         serials = {contribution.trainer: contribution.serial for contribution in aborted.contributions}
-        offers = {entry: entry.offers[self._key] for entry in ready}
-        rest = [entry for entry, offer in offers.items() if serials.get(entry.id, offer.serial) == offer.serial]
-        has_weight = any(self._tools.drafter.weight(offers[entry]) for entry in rest)
-        return rest if len(rest) >= self._min_trainers and has_weight else ready
+        rest = [entry for entry in ready if serials.get(entry.id) in (None, who.offers[entry].serial)]
+        return rest if len(rest) >= who.min_trainers and self._has_weight(rest) else ready
 
-    def _refuse_lost(self, ready: list[Entry]) -> bool:
+    def _refuse_lost(self, who: Readiness, ready: list[TrainerEntry]) -> bool:
         """Ends calls whose contribution has been counted, if no further round can come to answer them."""
-        ledger, key = self._view.ledger, self._key
-        lost = [e for e in ready if e.offers[key].weight and ledger.has_counted(e.id, key, e.offers[key].serial)]
-        others = (entry for entry in self._run.entries if entry not in ready)
-        if not lost or len(self._run.entries) < self._min_trainers or not all(map(self._roll.waits_elsewhere, others)):
+        lost = [entry for entry in ready if who.offers[entry].weight and not self._has_weight([entry])]
+        others = (entry for entry in who.run.entries if entry not in ready)
+        if not lost or len(who.run.entries) < who.min_trainers or not all(map(who.waits_elsewhere, others)):
             return False
-        self._refuse(
-            lost, pb.FAULT_PEER, "This contribution was counted in a round whose mean was lost on its way here."
-        )
+        reason = "This contribution was counted in a round whose mean was lost on its way here."
+        self._refuse(who, lost, pb.FAULT_PEER, reason)
         return True
 
-    def _plan_q_phase(self, entries: list[Entry]) -> str | None:
-        key, ledger = self._key, self._view.ledger
-        current = [
-            entry
-            for entry in entries
-            if entry.id not in self._roll.benched and ledger.last_round(entry.id, key, p_phase=True) >= self._round
-        ]
-        alike = [entry for entry in current if entry.offers[key].basis == current[0].offers[key].basis]
-        group = next(iter(group_by_shapes(self._view, alike, key)), [])
-        needed = min(self._sequence.last_size or self._min_trainers, self._min_trainers)  # P may have had skippers
-        if len(group) >= needed and any(self._tools.drafter.weight(e.offers[key]) for e in group):
-            return self._start(group)
-        self._refuse(entries, pb.FAULT_START_AGAIN, "too few trainers of the P phase are left")
-        return "starting again from the P phase"
-
-    def _start(self, entries: list[Entry]) -> str | None:
-        draft = self._tools.drafter.draft(entries, self._key, self._round)
-        if draft is None:
-            return "no peer that every trainer can reach is free to reduce"
-        self._tools.attempts.start(draft.plan, draft.eligible)
-        return None
-
-    def _refuse_odd_ones(self, groups: list[list[Entry]]) -> str:
-        sequence = self._sequence
-        if sequence.mismatch_at is None:
-            sequence.mismatch_at = self._view.now
-        if not self._roll.missing() or self._view.reached(sequence.mismatch_at + _VOTE_SECONDS):
+    def _refuse_mismatched(self, who: Readiness, groups: list[list[TrainerEntry]]) -> str:
+        if self._mismatch_at is None:
+            self._mismatch_at = self._clock.now
+        if not who.missing() or self._clock.reached(self._mismatch_at + _VOTE_SECONDS):
             for odd in groups[1]:
-                if reason := self._tools.mismatches.explain(groups[0][0], odd, self._key):
-                    self._refuse([odd], pb.FAULT_MISMATCH, reason)
-                    sequence.attendance.missed(odd.id)
+                if reason := self._mismatches.explain(groups[0][0], odd, self._key):
+                    self._refuse(who, [odd], pb.FAULT_MISMATCH, reason)
+                    self._attendance.missed(odd.id)
         return f"the tensors of {names_of(groups[1])} do not match those of {names_of(groups[0])}"
 
-    def _no_weight(self, ready: list[Entry]) -> str:
-        if self._refuse_lost(ready):
+    def _no_weight(self, who: Readiness, ready: list[TrainerEntry]) -> str:
+        if self._refuse_lost(who, ready):
             return "a contribution was already counted"
-        if others := [entry for entry in self._run.entries if entry not in ready]:
+        if others := [entry for entry in who.run.entries if entry not in ready]:
             return f"every ready trainer has weight 0, so the round waits for {names_of(others)}"
-        reason = f"Every trainer of run {self._run.name!r} gave weight 0, so there is no mean. One must give more."
-        self._refuse(ready, pb.FAULT_NO_WEIGHT, reason)
+        reason = f"Every trainer of run {who.run.name!r} gave weight 0, so there is no mean. One must give more."
+        self._refuse(who, ready, pb.FAULT_NO_WEIGHT, reason)
         return reason
 
-    def _refuse(self, entries: list[Entry], fault: pb.Fault.ValueType, reason: str) -> None:
+    def _refuse(self, who: Readiness, entries: list[TrainerEntry], fault: pb.Fault.ValueType, reason: str) -> None:
         for entry in entries:
             entry.refuse(self._key, fault, reason)
-            self._view.wake_at = self._view.now  # the others may be free to go now
+            del who.offers[entry]
+            self._clock.wake_in(0)  # the others may be free to start now
 
-    def _explain(self, reason: str) -> None:
-        """Sends changed reasons, but not so often that quick rounds pay for them."""
-        view, sequence = self._view, self._sequence
-        if sequence.explain_at is None:
-            sequence.explain_at = view.now + view.heartbeat_seconds / 20
-        waiting = {(e.id, e.offers[self._key].serial): e for e in self._run.entries if self._key in e.offers}
-        reasons = {offer: self._roll.benched.get(entry.id, reason) for offer, entry in waiting.items()}
-        if reasons == sequence.explained or not view.reached(sequence.explain_at):
+    def _explain(self, who: Readiness, reason: str) -> None:
+        """Sends changed reasons after a short delay, so that quick rounds send none."""
+        clock = self._clock
+        if self._explain_at is None:
+            self._explain_at = clock.now + clock.heartbeat_seconds / 20
+        waiting = {(entry.id, offer.serial): entry for entry, offer in who.offers.items()}
+        reasons = {offer: who.suspended.get(entry.id, reason) for offer, entry in waiting.items()}
+        if reasons == self.explained or not clock.reached(self._explain_at):
             return
         for offer, entry in waiting.items():
-            if sequence.explained.get(offer) != reasons[offer]:
+            if self.explained.get(offer) != reasons[offer]:
                 entry.host.send(pb.Order(waiting=pb.Waiting(trainer=entry.id, key=self._key, reason=reasons[offer])))
-        sequence.explained, sequence.explain_at = reasons, view.now + view.heartbeat_seconds / 5
+        self.explained, self._explain_at = reasons, clock.now + clock.heartbeat_seconds / 5

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from averager.swarm.links.shares import fractions_of, length_of
-from averager.swarm.state.peers import View
+from averager.swarm.links.shares import fractions_of
+from averager.swarm.state.clock import Clock
 from averager.wire import pb
+from averager.wire.phases import is_first, is_last
+from averager.wire.vector import length_of
 
 _SHARES_SHOWN_SECONDS = 60.0
 
@@ -23,8 +25,8 @@ class RunCounts:
 
 
 class Statistics:
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self.runs: dict[str, RunCounts] = {}
         self.shares: dict[str, float] = {}
         self._shares_values = 0
@@ -44,12 +46,12 @@ class Statistics:
             totals[trainer] = totals.get(trainer, 0.0) + seconds
 
     def planned(self, plan: pb.Plan) -> None:
-        if plan.phase != pb.PHASE_Q and not all(contribution.failures for contribution in plan.contributions):
-            self.runs[plan.run].planned_at[plan.key] = self._view.now
+        if is_first(plan.phase) and not all(contribution.failures for contribution in plan.contributions):
+            self.runs[plan.run].planned_at[plan.key] = self._clock.now
 
     def committed(self, plan: pb.Plan) -> None:
-        now, counts = self._view.now, self.runs.get(plan.run)
-        if counts is None or plan.phase == pb.PHASE_P:
+        now, counts = self._clock.now, self.runs.get(plan.run)
+        if counts is None or not is_last(plan.phase):
             return
         counts.rounds += 1
         if plan.reduction == pb.REDUCTION_CLIPPED:
@@ -57,7 +59,7 @@ class Statistics:
         if (planned_at := counts.planned_at.pop(plan.key, None)) is not None:
             counts.last_round_seconds = now - planned_at
         values = length_of(plan.shares)
-        if values >= counts.largest_values:  # as opposed to a loss that is averaged on the side
+        if values >= counts.largest_values:  # the gradients, not a loss that is averaged on another key
             counts.largest_values, counts.clipped = values, {c.trainer for c in plan.contributions if c.clipped}
         if values >= self._shares_values or now > self._shares_at + _SHARES_SHOWN_SECONDS:
             self.shares = fractions_of(plan.shares)

@@ -8,99 +8,101 @@ It takes the lead itself only when
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from averager.identity import may_speak_for
-from averager.swarm.membership.contacts import Answer, Contacts, Trouble
-from averager.swarm.state.peers import View, describe, is_dialable, is_reachable, leads, succession_order
+from averager.swarm.election.succession import succession_order
+from averager.swarm.membership.contacts import Contacts
+from averager.swarm.state import NodeState
 from averager.wire import pb
+from averager.wire.greetings import DialFailure, GreetingResult, describe, is_dialable, is_reachable, leads
 
 _ASKED_AT_ONCE = 4  # so that silent peers cost one timeout between them, and a large swarm not n² greetings
 
 
-@dataclass(frozen=True)
-class Follow:
+class Follow(NamedTuple):
     leader: pb.PeerInfo
     address: str
     carrier: str = ""  # the id of another follower, if the address is that one's
 
 
-@dataclass(frozen=True)
-class Lead:
+class Lead(NamedTuple):
     gone: set[str]  # peers that the new leader need not wait for
 
 
 class Seeker:
-    def __init__(self, view: View, contacts: Contacts, join: Sequence[str], *, gone: str = "", hint: str = "") -> None:
-        """`gone` is a leader known to be silent or closed: its answer is welcome, but not waited for."""
-        view.leadership = None
-        self._view = view
+    leadership = None
+
+    def __init__(self, state: NodeState, contacts: Contacts, join: Sequence[str], gone: str, hint: str) -> None:
+        """`gone` is a leader known to be silent or closed: its answer is used, but not waited for."""
+        self._clock, self._peers, self._revocations = state.clock, state.peers, state.revocations
         self._contacts = contacts
         self._join = [*join, hint] if hint else list(join)
         self._hint = hint
         self._gone = gone
-        self._since = view.now
+        self._since = self._clock.now
         self.exhausted = False  # everyone has been asked, and nobody can lead
         self.reason = "looking for the swarm's leader"
 
     def step(self) -> Follow | Lead | None:
-        view = self._view
+        me = self._peers.me
         answers = {address: self._ask(address) for address in self._join}
         failed, undecided = self._walk_line(answers)
         # Only a newcomer waits for its join addresses. After a leader's death one may well be the dead one.
-        awaited = self._join if len(view.roster) == 1 else [self._hint] if self._hint else []
+        awaited = self._join if len(self._peers.roster) == 1 else [self._hint] if self._hint else []
         undecided |= any(answers[address] is None for address in awaited)
 
         for _, greeting in _greetings(answers):
             leader = greeting.leadership.leader
-            if leader.id and leader.id != view.me.id:
-                address = view.address_of(leader)
-                if not isinstance(answers.get(address), pb.Greeting):  # the line may list its earlier start
+            if leader.id and leader.id != me.id:
+                address = self._peers.address_of(leader)
+                if not isinstance(answers.get(address), pb.Greeting):  # the roster may hold its id before a restart
                     answers[address] = self._ask(address, leader.id)
-        others = [(address, g) for address, g in _greetings(answers) if g.peer.id != view.me.id]
+        others = [(address, g) for address, g in _greetings(answers) if g.peer.id != me.id]
         for address, greeting in others:
             if leads(greeting):
                 return Follow(greeting.peer, address)
         for address, greeting in others:
             leader = greeting.leadership.leader
-            is_out_of_reach = isinstance(answers.get(view.address_of(leader)), Trouble)
-            # Not at once: a witness may only be a moment late in seeing the leader's death.
-            can_carry = leader.id and may_speak_for(greeting.peer.id, view.me.id) and not view.is_revoked(leader.id)
-            if can_carry and is_out_of_reach and view.reached(self._since + view.heartbeat_seconds):
+            is_out_of_reach = isinstance(answers.get(self._peers.address_of(leader)), DialFailure)
+            # A tunnel waits a heartbeat: the other peer may only be late in noticing the leader's death.
+            can_carry = (
+                leader.id and may_speak_for(greeting.peer.id, me.id) and not self._revocations.apply_to(leader.id)
+            )
+            if can_carry and is_out_of_reach and self._clock.reached(self._since + self._clock.heartbeat_seconds):
                 return Follow(leader, address, carrier=greeting.peer.id)
-        if any(self._holds_back(greeting) for _, greeting in others) or undecided:
+        if any(self._must_wait_for(greeting) for _, greeting in others) or undecided:
             return None
-        if is_dialable(view.me):
+        if is_dialable(me):
             return Lead(failed | {self._gone})
         self.exhausted = True
         self.reason = "this peer is outbound-only and finds no other: a swarm needs one reachable peer"
         return None
 
-    def _walk_line(self, answers: dict[str, Answer | None]) -> tuple[set[str], bool]:
+    def _walk_line(self, answers: dict[str, GreetingResult | None]) -> tuple[set[str], bool]:
         """Asks the first few peers that have not failed. Returns those that did, and whether to wait."""
-        view = self._view
-        line = [peer for peer in view.roster.values() if peer.address and peer.id != view.me.id]
-        if is_dialable(view.me):  # else it also tries those that the last leader could not dial
+        line = [peer for peer in self._peers.roster.values() if peer.address and peer.id != self._peers.me.id]
+        if is_dialable(self._peers.me):  # else it also tries those that the last leader could not dial
             line = [peer for peer in line if is_dialable(peer)]
         failed: set[str] = set()
         pending: list[pb.PeerInfo] = []
-        witnesses = 0
+        answered = 0
         for peer in sorted(line, key=lambda peer: (not is_dialable(peer), succession_order(peer))):
-            if len(pending) + witnesses == _ASKED_AT_ONCE:
+            if len(pending) + answered == _ASKED_AT_ONCE:
                 break
-            address = view.address_of(peer)
+            address = self._peers.address_of(peer)
             answer = self._ask(address, peer.id)
             answers[address] = answers.get(address) or answer
-            if isinstance(answer, Trouble):
+            if isinstance(answer, DialFailure):
                 if is_reachable(peer):
                     failed.add(peer.id)
             elif answer is not None:
-                witnesses += 1
+                answered += 1
             elif peer.id != self._gone:
                 pending.append(peer)
-        return failed, any(self._comes_first(peer) or (is_reachable(peer) and not witnesses) for peer in pending)
+        return failed, any(self._comes_first(peer) or (is_reachable(peer) and not answered) for peer in pending)
 
-    def _holds_back(self, greeting: pb.Greeting) -> bool:
+    def _must_wait_for(self, greeting: pb.Greeting) -> bool:
         if greeting.HasField("leadership"):
             leader = describe(greeting.leadership.leader)
             self.reason = f"this peer cannot reach the leader, {leader}, which {describe(greeting.peer)} hears"
@@ -111,12 +113,11 @@ class Seeker:
         return False
 
     def _comes_first(self, peer: pb.PeerInfo) -> bool:
-        return succession_order(peer) < succession_order(self._view.me) or not is_dialable(self._view.me)
+        return succession_order(peer) < succession_order(self._peers.me) or not is_dialable(self._peers.me)
 
-    def _ask(self, address: str, callee: str = "") -> Answer | None:
-        slowest = self._view.heartbeat_seconds
-        return self._contacts.ask(address, since=self._since, slowest_seconds=slowest, callee=callee)
+    def _ask(self, address: str, callee: str = "") -> GreetingResult | None:
+        return self._contacts.ask(address, since=self._since, callee=callee)
 
 
-def _greetings(answers: dict[str, Answer | None]) -> list[tuple[str, pb.Greeting]]:
+def _greetings(answers: dict[str, GreetingResult | None]) -> list[tuple[str, pb.Greeting]]:
     return [(address, answer) for address, answer in answers.items() if isinstance(answer, pb.Greeting)]

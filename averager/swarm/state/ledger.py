@@ -1,12 +1,13 @@
-"""The memory of commits that lets any peer, as leader, count a contribution at most once.
+"""The record of commits that lets any peer, as leader, count a contribution at most once.
 
-A trainer offers nothing new on a key until its last attempt has a verdict. So one entry for each trainer and
-key answers every question that it can still ask, however long it was away.
+A trainer offers nothing new on a key until its last attempt has a verdict. So its last commit on each key is all
+that is needed, however long it was away. A round's first phase of two counts nothing, and has an entry of its own.
 """
 
 from collections.abc import Iterable, Iterator
 
 from averager.wire import pb
+from averager.wire.phases import is_last
 
 CAPACITY = 4096  # the least recently committed entries go first
 
@@ -19,9 +20,9 @@ class Ledger:
         return iter(self._entries.values())
 
     def record(self, plan: pb.Plan) -> None:
-        attempt, key, number, p_phase = plan.attempt, plan.key, plan.round, plan.phase == pb.PHASE_P
+        attempt, key, number, is_partial = plan.attempt, plan.key, plan.round, not is_last(plan.phase)
         self.merge(
-            pb.Counted(trainer=c.trainer, key=key, serial=c.serial, attempt=attempt, round=number, p_phase=p_phase)
+            pb.Counted(trainer=c.trainer, key=key, serial=c.serial, attempt=attempt, round=number, p_phase=is_partial)
             for c in plan.contributions
         )
 
@@ -36,13 +37,13 @@ class Ledger:
             del self._entries[next(iter(self._entries))]
 
     def drop_impossible(self, offer: pb.Offer) -> None:
-        """Serials only rise, so an entry beyond a trainer's offer is a broken peer's. It would shut out true ones."""
+        """Serials only rise, so an entry beyond a trainer's offer is false. It would keep true ones from merging."""
         for slot in (offer.trainer, offer.key, False), (offer.trainer, offer.key, True):
             if slot in self._entries and self._entries[slot].serial > offer.serial:
                 del self._entries[slot]
 
     def has_committed(self, plan: pb.Plan) -> bool:
-        entries = (self._entries.get((c.trainer, plan.key, plan.phase == pb.PHASE_P)) for c in plan.contributions)
+        entries = (self._entries.get((c.trainer, plan.key, not is_last(plan.phase))) for c in plan.contributions)
         return any(entry is not None and entry.attempt == plan.attempt for entry in entries)
 
     def has_counted(self, trainer: str, key: str, serial: int) -> bool:
@@ -52,6 +53,6 @@ class Ledger:
     def knows(self, trainer: str) -> bool:
         return any(slot[0] == trainer for slot in self._entries)
 
-    def last_round(self, trainer: str, key: str, *, p_phase: bool = False) -> int:
-        entry = self._entries.get((trainer, key, p_phase))
+    def last_round(self, trainer: str, key: str, *, is_partial: bool = False) -> int:
+        entry = self._entries.get((trainer, key, is_partial))
         return 0 if entry is None else entry.round

@@ -47,14 +47,6 @@ def is_forked() -> bool:
     return _started is not None and _started[1] != os.getpid()
 
 
-def is_done_within(future: concurrent.futures.Future[Any], seconds: float) -> bool:
-    try:
-        future.exception(max(seconds, 0))
-    except TimeoutError:
-        return False
-    return True
-
-
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Holds back Ctrl-C, so that it cannot leave tensors half written."""

@@ -27,12 +27,12 @@ class Deadline:
     def elapsed_seconds(self) -> float:
         return time.monotonic() - self._started_at
 
-    def wait(self, future: concurrent.futures.Future[Any], reason: Callable[[], str]) -> bool:
-        """Returns whether the future was done in time."""
-        while not background.is_done_within(future, min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)):
+    def wait(self, future: concurrent.futures.Future[Any], reason: Callable[[], str] | None = None) -> bool:
+        """Returns whether the future was done in time. With a `reason`, a long wait is logged."""
+        while not _is_done_within(future, min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)):
             if self.elapsed_seconds >= self.seconds:
                 return False
-            if self.elapsed_seconds > self._log_after:
+            if reason and self.elapsed_seconds > self._log_after:
                 self._log_after += min(self._log_after, 300.0)
                 logger.warning("No round yet after %d s: %s.", self.elapsed_seconds, reason().rstrip("."))
         return True
@@ -52,3 +52,11 @@ class Deadline:
         fate = " The others may still receive a mean that holds this contribution." if maybe_counted else ""
         message = f"No round within {self.seconds:g} s: {reason}{stop} The tensors are unchanged.{fate}"
         return RoundTimeout(message, maybe_counted=maybe_counted)
+
+
+def _is_done_within(future: concurrent.futures.Future[Any], seconds: float) -> bool:
+    try:
+        future.exception(max(seconds, 0))
+    except TimeoutError:
+        return False
+    return True

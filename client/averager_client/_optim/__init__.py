@@ -1,5 +1,5 @@
 """The optimizers.
 
-A `Replica` is one trainer's copy of the run's state, and knows nothing of the network. A `Stepper` takes it through
-swarm steps and catches it up, and a `Donor` lets others catch up from it.
+`Work` is what a trainer has done since the last step, beside its `Replica`. A `Stepper` takes the two through the
+run's steps and catches them up, and a `DonorService` lets others catch up from them.
 """

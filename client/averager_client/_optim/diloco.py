@@ -7,90 +7,64 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from averager.compression.compressors.base import Named, Payload
 from averager.config.values import parse_count, parse_number
-from averager.replica.documents import plain_copy
-from averager_client._optim.base import SwarmTraining
-from averager_client._optim.state.replica import Replica, Tree, copy_into
+from averager.replica.replica import Replica, Tree, copy_into
+from averager.replica.steps import CommittedStep
+from averager.replica.updates import DilocoReplica
+from averager_client._optim.base import SwarmWrapper
 from averager_client._optim.stepper import Stepper
+from averager_client._optim.work import Work
 from averager_client._rounds.averager import Averager
-from averager_client._rounds.sequence import Load
 
 
-class LocalReplica(Replica):
-    """The model walks on its own from the `anchor`, and `pending` holds how far it has gone when it is sent."""
+class LocalSteps(Work):
+    """The model moves away from the shared weights, and `pending` gets the difference when it is sent."""
 
-    steps_between_sketches = 1
+    replica_type = DilocoReplica
+    local_steps: int
+    batches = 0  # since the last outer step
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        inner: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
-        *,
-        local_steps: int,
-        outer: Tree,
-    ) -> None:
-        super().__init__(model, inner, scheduler)
-        self.batches = 0  # since the last outer step
-        self._local_steps = local_steps
-        self._outer = outer
-        self._anchor = {name: weight.clone() for name, weight in self.weights.values.items()}
-        self._momentum = {name: torch.zeros_like(change) for name, change in self.pending.items()}
-
-    @property
-    def shared_weights(self) -> dict[str, torch.Tensor]:
-        return self._anchor
-
-    def outer_state(self) -> dict[str, torch.Tensor]:
-        return self._momentum
-
-    def walk(self, gradients: Mapping[str, torch.Tensor] | None, samples: int) -> None:
-        self.batches += 1
+    def add_batch(self, gradients: Named | None, samples: int) -> None:
+        self.batches, inner = self.batches + 1, self.replica.inner
         if gradients is not None:
-            self.inner.step(gradients)
+            inner.step(gradients)
             self.samples += samples
             self.used |= gradients.keys()
-        self.inner.schedule_to(min(self.inner.scheduled + 1, (self.history.step + 1) * self._local_steps))
+        inner.schedule_to(min(inner.scheduled + 1, (self.replica.history.step + 1) * self.local_steps))
 
-    def contribution(self) -> Load:
-        for name, weight in self.weights.values.items():
-            torch.sub(self._anchor[name], weight, out=self.pending[name])
+    def contribution(self) -> Payload:
+        for name, weight in self._tensors.items():
+            torch.sub(self.replica.shared_weights[name], weight, out=self.pending[name])
         return super().contribution()
 
-    def forget_own_work(self) -> None:
-        super().forget_own_work()
-        if self.history.step:  # at the start, trainers stay in time even if one's weights were replaced
+    def apply(self, step: CommittedStep, mean: Payload) -> bool:
+        is_in_step = super().apply(step, mean)
+        self.forget()
+        self.replica.inner.schedule_to(self.replica.history.step * self.local_steps)
+        return is_in_step
+
+    def forget(self) -> None:
+        super().forget()
+        if self.replica.history.step:  # at the start, the count goes on even if the weights were replaced
             self.batches = 0
-        self._return_to_anchor()
+        copy_into(self._tensors, self.replica.shared_weights)
+        self.replica.weights.write_back()
 
-    def own_work(self) -> Tree:
-        weights = plain_copy(self.weights.values) if self.samples else {}
-        return super().own_work() | {"tensors": weights, "batches": self.batches}
+    def save(self) -> Tree:
+        return super().save() | {"batches": self.batches}
 
-    def restore_own_work(self, work: Mapping[str, Any]) -> None:
-        super().restore_own_work(work)
-        self.batches = work.get("batches", 0)
-        copy_into(self.weights.values, work["tensors"])
-        self.weights.publish()
+    def load(self, saved: Mapping[str, Any]) -> None:
+        super().load(saved)
+        self.batches = saved.get("batches", 0)
+        self.replica.weights.write_back()
 
-    def _settings(self) -> Tree:
-        return self._outer
-
-    def _update(self, settings: Tree, used: list[str]) -> None:
-        for name in used:
-            change, momentum = self.pending[name], self._momentum[name]
-            momentum.mul_(settings["momentum"]).add_(change)
-            self._anchor[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
-        self._return_to_anchor()
-        self.batches = 0
-        self.inner.schedule_to((self.history.step + 1) * self._local_steps)
-
-    def _return_to_anchor(self) -> None:
-        copy_into(self.weights.values, self._anchor)
-        self.weights.publish()
+    @property
+    def _tensors(self) -> Named:
+        return self.replica.weights.values
 
 
-class DiLoCo(SwarmTraining[LocalReplica]):
+class DiLoCo(SwarmWrapper[LocalSteps]):
     """For links too slow to talk at every step. When `step()` has finished an outer step, all replicas are equal.
 
     Args:
@@ -124,20 +98,22 @@ class DiLoCo(SwarmTraining[LocalReplica]):
         self._due_since: float | None = None
         super().__init__(model, inner, averager, batch_size=batch_size, scheduler=scheduler, terms="DiLoCo")
 
-    def _new_replica(self) -> LocalReplica:
-        return LocalReplica(self._model, self._inner, self._scheduler, local_steps=self._local_steps, outer=self._outer)
+    def _new_work(self) -> LocalSteps:
+        work = LocalSteps(self._model, self._inner, self._scheduler)
+        work.local_steps = self._local_steps
+        return work
 
-    def _take_batch(self, replica: LocalReplica, gradients: dict[str, torch.Tensor] | None, samples: int) -> None:
-        replica.walk(gradients, samples)
+    def _settings(self, replica: Replica) -> Tree:
+        return self._outer
 
-    def _advance(self, replica: LocalReplica, stepper: Stepper) -> None:
-        is_first = replica.batches == 1 and stepper.last_result is None
-        tally = stepper.publish(confirm=is_first or replica.batches >= self._local_steps)
-        if tally.donors:
+    def _advance(self, work: LocalSteps, stepper: Stepper) -> None:
+        is_first = work.batches == 1 and stepper.last_result is None
+        status = stepper.publish(confirm=is_first or work.batches >= self._local_steps)
+        if status.donors:
             stepper.catch_up(returning=True)
-        if replica.batches >= self._local_steps or self._should_cut_short(tally.due, is_late=stepper.is_late):
+        if work.batches >= self._local_steps or self._should_cut_short(status.due, is_late=stepper.is_late):
             stepper.take_step(after_catching_up=True)
-            replica.batches, self._due_since = 0, None
+            work.batches, self._due_since = 0, None
 
     def _should_cut_short(self, others_wait: bool, *, is_late: bool) -> bool:
         """A late or slow trainer gives what it has before the others' patience runs out, instead of losing it all."""
@@ -145,5 +121,5 @@ class DiLoCo(SwarmTraining[LocalReplica]):
             self._due_since = None
             return False
         self._due_since = self._due_since or monotonic()
-        patience_seconds = self._trainer.attachment.trainer.patience_seconds
+        patience_seconds = self._trainer.link.trainer.patience_seconds
         return is_late or monotonic() - self._due_since >= patience_seconds / 2

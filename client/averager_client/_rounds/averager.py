@@ -1,36 +1,41 @@
 """The client that a training loop holds."""
 
 import atexit
+import functools
 import math
 import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
 
 from averager import limits
+from averager.compression.compressors.base import Named, Payload
 from averager.compression.devices import finish_work
 from averager.compression.setting import parse_compression, parse_reduction
 from averager.config.address import parse_destination
 from averager.config.settings import PeerSettings
 from averager.config.values import parse_count, parse_name, parse_number
-from averager.errors import ConfigError, NonFiniteError, RunEnded
+from averager.errors import ConfigError, RunEnded
 from averager.identity import name_prefix, new_id
 from averager.monitor.report import status_report
-from averager.peer.attachment import LINGER_SECONDS
 from averager.security.access import invite_in
 from averager.wire import pb
-from averager_client._link import background, connection
+from averager.wire.features import own_features
+from averager.wire.manifests import require_same_model
+from averager_client._link import background
+from averager_client._link.background import uninterrupted
+from averager_client._link.link import Link
 from averager_client._link.waiting import Deadline
-from averager_client._rounds import checkpoint
-from averager_client._rounds.contribution import Call
-from averager_client._rounds.inputs import Inputs, Tensors, require_finite
+from averager_client._rounds.checkpoint import load_states, save_states
+from averager_client._rounds.inputs import Inputs, Tensors
+from averager_client._rounds.keys import KeyState
 from averager_client._rounds.results import RoundFuture, RoundResult
-from averager_client._rounds.sequence import KeyRounds, Load, Named, require_same_model
-from averager_client._rounds.trainer import OPTIMIZER_KEY, Arrival, Trainer
+from averager_client._rounds.round import Round
+from averager_client._rounds.trainer import OPTIMIZER_KEY, Trainer
 
 _KEYS_KEPT = 1024
 
@@ -75,13 +80,7 @@ class Averager:
         outbound_only: bool = False,
         bandwidth: float | None = None,
     ) -> None:
-        own = {
-            "join": join,
-            "listen": listen,
-            "advertise": advertise,
-            "outbound_only": outbound_only,
-            "bandwidth": bandwidth,
-        }
+        own = dict(join=join, listen=listen, advertise=advertise, outbound_only=outbound_only, bandwidth=bandwidth)  # noqa: C408
         if peer is not None and (given := [option for option, value in own.items() if value]):
             raise ConfigError(f"{given[0]} configures an embedded peer. With peer=, give it to `averager serve`.")
         settings = PeerSettings.of(name=name, secret=secret, insecure=insecure, **own)
@@ -92,29 +91,25 @@ class Averager:
             name=name_prefix(invite) + settings.name,
             min_trainers=parse_count(min_trainers, "min_trainers"),
             patience_seconds=parse_number(patience, "patience", 0),
+            features=own_features(),
         )
         codec = parse_compression(compression)
         rule = parse_reduction(reduction, codec)
         timeout_seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
+        server = None if peer is None else parse_destination(peer, "peer")
+        settings.require_protection(server)
         self._seed = secrets.randbits(31)
-        self._sequences: dict[str, KeyRounds] = {}
+        self._keys: dict[str, KeyState] = {}
         self._pauses = 0
         self._lock = threading.Lock()
-
-        if peer is None:
-            link = background.run(connection.embed(settings, trainer))
-        else:
-            address = parse_destination(peer, "peer")
-            settings.require_protection(address)
-            link = background.run(connection.attach(address, settings.secret, trainer))
-        self._trainer = Trainer(link, codec, rule, timeout_seconds)
-        self._attachment = link.attachment
+        self._link = Link(settings, trainer, server)
+        self._trainer = Trainer(self._link, codec, rule, timeout_seconds)
         atexit.register(self._close_at_exit)
 
     @property
     def address(self) -> str | None:
         """The "host:port" that others pass as `join`. None when the peer is outbound-only."""
-        return self._attachment.address or None
+        return self._link.address or None
 
     @property
     def seed(self) -> int:
@@ -133,11 +128,9 @@ class Averager:
             timeout: Seconds until `RoundTimeout`. It defaults to the constructor's.
         """
         inputs = Inputs(tensors)
-        sequence, call = self._begin(weight, key, timeout)
-        try:
-            return _write(self._trainer.run(sequence, call, Load(inputs.tensors)), inputs)
-        finally:
-            sequence.in_flight.release()
+        with ExitStack() as in_flight:
+            round = self._new_round(weight, key, timeout, in_flight)
+            return _write(round, round.begin(Payload(inputs.tensors)).wait(), inputs)
 
     def average_async(
         self, tensors: Tensors, *, weight: float = 1.0, key: str = "", timeout: float | None = None
@@ -145,22 +138,16 @@ class Averager:
         """Like `average`, on a snapshot of the tensors. The future's `result()` overwrites them."""
         inputs = Inputs(tensors)
         snapshot = {name: tensor.clone() for name, tensor in inputs.tensors.items()}
-        sequence, call = self._begin(weight, key, timeout)
-        try:
+        with ExitStack() as in_flight:
+            round = self._new_round(weight, key, timeout, in_flight)
             finish_work(snapshot.values())
-            # Here too, so that the error is raised by the call that made it.
-            require_finite(snapshot if call.offer.weight else {})
-        except BaseException as error:
-            sequence.in_flight.release()
-            if isinstance(error, NonFiniteError):
-                call.skip()
-            raise
-        return RoundFuture(lambda: self._run_in_background(sequence, call, snapshot, inputs), call.reason)
+            round.require_finite(snapshot)  # now, so that the call which made the error raises it
+            return RoundFuture(functools.partial(_run, round, snapshot, inputs, in_flight.pop_all()), round.reason)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Rounds do not wait for this trainer inside the block: use it while evaluating or saving."""
-        self._trainer.require_open()
+        self._link.require_open()
         self._count_pause(+1)
         try:
             yield
@@ -169,29 +156,23 @@ class Averager:
 
     def status(self) -> dict[str, Any]:
         """The swarm's peers and trainers, and what rounds are waiting for, as plain values."""
-        self._trainer.require_open()
-        return status_report(background.run(self._attachment.status()))
+        return status_report(self._link.status())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the compressor's state, for `torch.save`. Only PowerSGD has any."""
-        keys = {}
-        for key, sequence in list(self._sequences.items()):
-            with sequence.memory_lock:
-                if sequence.memory is not None:
-                    keys[key] = checkpoint.save_memory(sequence.memory)
-        return checkpoint.pack(self._trainer.compression.rank, keys)
+        return save_states(self._trainer.compression.rank, dict(self._keys))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the compressor's state, or raises and keeps it."""
-        memories = checkpoint.unpack(state, self._trainer.compression.rank)
+        loaded = load_states(state, self._trainer.compression.rank)
         with self._lock:
-            for key, sequence in self._sequences.items():
-                if sequence.in_flight.locked():
+            for key, own in self._keys.items():
+                if own.in_flight.locked():
                     raise ConfigError(f"A round is in flight on key {key!r}. Load the state after its result.")
-                if sequence.memory is not None and key in memories:
-                    require_same_model(memories[key].shapes, sequence.memory.shapes)
-            for key in {*self._sequences, *memories}:
-                self._sequences.setdefault(key, KeyRounds(self._trainer.compression)).restore(memories.get(key))
+                if own.state is not None and key in loaded:
+                    require_same_model(loaded[key].shapes, own.state.shapes)
+            for key in {*self._keys, *loaded}:
+                self._keys.setdefault(key, KeyState(self._trainer.compression)).restore(loaded.get(key))
 
     def close(self) -> None:
         """Leaves the run, after a bounded wait until the others have what they need. It also runs at exit."""
@@ -204,64 +185,64 @@ class Averager:
         self._close_after(error)
 
     def __repr__(self) -> str:
-        trainer = self._attachment.trainer
+        trainer = self._link.trainer
         return f"Averager(run={trainer.run!r}, name={trainer.name!r}, address={self.address!r})"
 
-    def _begin(self, weight: float, key: str, timeout: float | None) -> tuple[KeyRounds, Call]:
+    def _new_round(self, weight: float, key: str, timeout: float | None, in_flight: ExitStack) -> Round:
+        """The key stays taken until `in_flight` is closed."""
         key = parse_name(key, "key", may_be_empty=True)
         if key == OPTIMIZER_KEY:
             raise ConfigError(f"The key {key!r} is kept for SwarmOptimizer and DiLoCo. Choose another.")
         seconds = self._trainer.timeout_seconds if timeout is None else parse_number(timeout, "timeout", 0)
-        call = self._trainer.call(pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
         with self._lock:
-            sequence = self._sequences.pop(key) if key in self._sequences else KeyRounds(self._trainer.compression)
-            self._sequences[key] = sequence  # the latest last
-            if len(self._sequences) > 2 * _KEYS_KEPT:
+            own = self._keys.get(key) or KeyState(self._trainer.compression)
+            round = Round(self._trainer, own, pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
+            self._keys.pop(key, None)
+            self._keys[key] = own  # the latest last
+            if len(self._keys) > 2 * _KEYS_KEPT:
                 self._forget_old_keys()
-            if not sequence.in_flight.acquire(blocking=False):
+            if not own.in_flight.acquire(blocking=False):
                 raise ConfigError(f"A round is already in flight on key {key!r}. Wait for it, or use another key.")
-        return sequence, call
-
-    def _run_in_background(
-        self, sequence: KeyRounds, call: Call, snapshot: Named, inputs: Inputs
-    ) -> Callable[[], RoundResult]:
-        """Waits for the round, frees the key, and returns the function that writes the mean."""
-        try:
-            arrival = self._trainer.run(sequence, call, Load(snapshot))
-            arrival.commit()
-            finish_work(snapshot.values())
-        finally:
-            sequence.in_flight.release()
-        return lambda: _write(arrival, inputs)
+            in_flight.callback(own.in_flight.release)
+        return round
 
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
-        if not (self._trainer.is_closed or background.is_forked()):
+        if not background.is_forked():
             atexit.unregister(self._close_at_exit)
             crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
-            self._trainer.close(LINGER_SECONDS, clean=not crashed)
+            self._link.close(clean=not crashed).result()
 
     def _close_at_exit(self) -> None:
         self._close_after(getattr(sys, "last_value", None))
 
     def _forget_old_keys(self) -> None:
-        """Keys such as f"loss-{step}" would pile up. All that goes with one is its count of missed rounds."""
-        for key, sequence in list(self._sequences.items())[:-_KEYS_KEPT]:
-            if sequence.memory is None and not sequence.in_flight.locked():
-                del self._sequences[key]
+        """Keys such as f"loss-{step}" would pile up. Forgetting one loses only its count of missed rounds."""
+        for key, own in list(self._keys.items())[:-_KEYS_KEPT]:
+            if own.state is None and not own.in_flight.locked():
+                del self._keys[key]
 
     def _count_pause(self, change: int) -> None:
         with self._lock:
             self._pauses += change
-            if not self._trainer.is_closed:
-                background.run(self._attachment.pause(self._pauses > 0))
+            if not self._link.is_closed:
+                self._link.pause(self._pauses > 0)
 
 
-def _write(arrival: Arrival, inputs: Inputs) -> RoundResult:
-    with background.uninterrupted(), torch.inference_mode():
-        arrival.write(Load(inputs.tensors))
+def _run(round: Round, snapshot: Named, inputs: Inputs, in_flight: ExitStack) -> Callable[[], RoundResult]:
+    """Takes the round to its end and frees its key. Returns the function that writes the mean."""
+    with in_flight:
+        result = round.begin(Payload(snapshot)).wait()
+        round.commit()
+        finish_work(snapshot.values())
+    return functools.partial(_write, round, result, inputs)
+
+
+def _write(round: Round, result: RoundResult, inputs: Inputs) -> RoundResult:
+    with uninterrupted(), torch.inference_mode():
+        round.write(Payload(inputs.tensors))
         inputs.write_back()
-    return arrival.result
+    return result
 
 
 def _parse_weight(weight: object) -> float:

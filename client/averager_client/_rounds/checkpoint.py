@@ -6,35 +6,34 @@ from typing import Any
 
 import torch
 
-from averager.compression.compressors.powersgd import Memory, as_matrix
+from averager.compression.compressors.base import CompressorState
+from averager.compression.compressors.powersgd import as_matrix
 from averager.errors import ConfigError, MismatchError
-from averager.swarm.planning.mismatch import rank_in_words
+from averager.text import rank_in_words
+from averager_client._rounds.keys import KeyState
 
 FORMAT = "averager.compressor"
 VERSION = 1
 
 
-def save_memory(memory: Memory) -> dict[str, Any]:
-    return {
-        "shapes": {name: list(shape) for name, shape in memory.shapes.items()},
-        "weight": memory.weight,
-        "errors": _copies(memory.errors),
-        "bases": _copies(memory.bases),
-    }
+def save_states(rank: int, keys: Mapping[str, KeyState]) -> dict[str, Any]:
+    saved: dict[str, dict[str, Any]] = {}
+    for name, key in keys.items():
+        with key.state_lock:
+            if state := key.state:
+                saved[name] = {"shapes": {name: list(shape) for name, shape in state.shapes.items()}}
+                saved[name] |= {"weight": state.weight, "errors": _copies(state.errors), "bases": _copies(state.bases)}
+    return {"format": FORMAT, "version": VERSION, "rank": rank, "keys": saved}
 
 
-def pack(rank: int, keys: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "rank": rank, "keys": keys}
-
-
-def unpack(state: object, rank: int) -> dict[str, Memory]:
+def load_states(state: object, rank: int) -> dict[str, CompressorState]:
     """Checks the whole state before any of it is used."""
     state = require_format(state, FORMAT, VERSION, "Averager")
     with reading():
         if state["rank"] != rank:
             saved, current = map(rank_in_words, (state["rank"], rank))
             raise MismatchError(f"The state was saved with {saved}, and this Averager uses {current}.")
-        return {key: _load_memory(saved, rank) for key, saved in state["keys"].items()}
+        return {key: _load_state(saved, rank) for key, saved in state["keys"].items()}
 
 
 @contextmanager
@@ -56,20 +55,20 @@ def require_format(state: object, name: str, version: int, owner: str) -> Mappin
     return state
 
 
-def _load_memory(saved: Mapping[str, Any], rank: int) -> Memory:
+def _load_state(saved: Mapping[str, Any], rank: int) -> CompressorState:
     shapes = {name: tuple(map(int, shape)) for name, shape in saved["shapes"].items()}
-    memory = Memory(shapes, float(saved["weight"]), _copies(saved["errors"]), _copies(saved["bases"]))
+    state = CompressorState(shapes, float(saved["weight"]), _copies(saved["errors"]), _copies(saved["bases"]))
     matrices = {name: size for name, shape in shapes.items() if (size := as_matrix(shape, rank))}
     bases = {name: (n, rank) for name, (_, n) in matrices.items()}
     # A trainer that has only ever received has no error buffers.
-    for tensors, expected in ((memory.bases, bases), (memory.errors, matrices if memory.errors else {})):
+    for tensors, expected in ((state.bases, bases), (state.errors, matrices if state.errors else {})):
         if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != expected:
             raise ValueError("its buffers do not fit its shapes")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("a buffer is not finite")
-    if not 0 < memory.weight < float("inf"):
-        raise ValueError(f"its weight is {memory.weight}")
-    return memory
+    if not 0 < state.weight < float("inf"):
+        raise ValueError(f"its weight is {state.weight}")
+    return state
 
 
 def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

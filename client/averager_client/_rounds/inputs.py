@@ -1,7 +1,6 @@
 """The caller's tensors and arrays: checked, named, and seen as torch tensors."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,8 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from averager.compression.chunks import LARGEST_VALUE
-from averager.errors import NonFiniteError, TensorError
+from averager.errors import TensorError
 from averager.wire import pb
 
 Array = torch.Tensor | npt.NDArray[np.floating[Any]]
@@ -25,7 +23,7 @@ SOURCE_DTYPES = {
 
 
 class Inputs:
-    """`tensors` shares memory with the caller's, except for the odd ones that `write_back` copies home."""
+    """`tensors` shares memory with the caller's, except where it holds a copy, which `write_back` copies back."""
 
     def __init__(self, given: Tensors) -> None:
         self._copies: list[Callable[[], object]] = []
@@ -50,9 +48,8 @@ class Inputs:
         if value.layout != torch.strided or value.is_meta or value.is_nested:
             raise TensorError(f"Tensor {name!r} is sparse, nested or on the meta device. Give a dense one.")
         tensor = value.detach()
-        if not tensor.is_contiguous() and any(
-            n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
+        dimensions = () if tensor.is_contiguous() else zip(tensor.shape, tensor.stride(), strict=True)
+        if any(size > 1 and not stride for size, stride in dimensions):
             raise _not_writable(name)
         if tensor.dtype in SOURCE_DTYPES:
             return tensor
@@ -72,37 +69,6 @@ class Inputs:
                 working = np.array(array, dtype=f"f{min(array.dtype.itemsize, 8)}", order="C")
             self._copies.append(functools.partial(np.copyto, array, working))
             return torch.from_numpy(working)
-
-
-def require_finite(tensors: Mapping[str, torch.Tensor], what: str = "Tensor") -> None:
-    """Waits for each device once, whatever the number of tensors."""
-    names: dict[tuple[torch.device, torch.dtype], list[str]] = {}
-    for name, tensor in tensors.items():
-        if tensor.numel():
-            names.setdefault((tensor.device, tensor.dtype), []).append(name)
-    for (_, dtype), group in names.items():
-        # A sum of squares is the quickest pass there is, and only one that overflows needs a closer look.
-        norms = (
-            torch.stack(torch._foreach_norm([tensors[name] for name in group])).tolist()
-            if dtype == torch.float32
-            else None
-        )
-        suspects = (
-            group if norms is None else [name for name, norm in zip(group, norms, strict=True) if not norm < math.inf]
-        )
-        _require_in_range({name: tensors[name] for name in suspects}, what)
-
-
-def _require_in_range(tensors: Mapping[str, torch.Tensor], what: str) -> None:
-    extremes = (
-        torch.stack([extreme for t in tensors.values() for extreme in torch.aminmax(t)]).tolist() if tensors else []
-    )
-    for index, extreme in enumerate(extremes):
-        if not abs(extreme) <= LARGEST_VALUE:
-            raise NonFiniteError(
-                f"{what} {list(tensors)[index // 2]!r} holds {extreme}, and values must be finite in float32. "
-                "Nothing was sent, and the others go on without this contribution."
-            )
 
 
 def _named(given: Tensors) -> list[tuple[str, object]]:

@@ -1,15 +1,14 @@
 """What `average` and `average_async` return."""
 
-import concurrent.futures
 import math
 import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from averager.config.values import parse_number
 from averager.errors import RoundTimeout
-from averager_client._link.background import is_done_within
+from averager_client._link.waiting import Deadline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +27,15 @@ class RoundResult:
     """From the call until the mean had arrived, waiting included."""
 
 
+Write = Callable[[], RoundResult]
+
+
 class RoundFuture:
     """A round that runs in the background. Only `average_async` makes one."""
 
-    def __init__(self, work: Callable[[], Callable[[], RoundResult]], reason: Callable[[], str]) -> None:
+    def __init__(self, work: Callable[[], Write], reason: Callable[[], str]) -> None:
         """`work` runs on a thread of its own, and returns the function that writes the tensors."""
-        self._arrival: concurrent.futures.Future[Callable[[], RoundResult]] | None = concurrent.futures.Future()
+        self._arrival: Future[Write] | None = Future()
         self._reason = reason
         self._result: RoundResult | None = None
         threading.Thread(target=_run_into, args=(work, self._arrival), name="averager-round", daemon=True).start()
@@ -49,21 +51,16 @@ class RoundFuture:
         """
         if self._arrival is not None:
             seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
-            deadline = time.monotonic() + seconds
-            while not is_done_within(self._arrival, min(deadline - time.monotonic(), 1.0)):
-                if time.monotonic() >= deadline:
-                    message = f"The round is still running after {seconds:g} s: {self._reason()}."
-                    raise RoundTimeout(message, maybe_counted=True)
+            if not Deadline(seconds).wait(self._arrival):
+                message = f"The round is still running after {seconds:g} s: {self._reason()}."
+                raise RoundTimeout(message, maybe_counted=True)
             self._result = self._arrival.result()()
             self._arrival = None  # lets go of the staged mean
         assert self._result is not None
         return self._result
 
 
-def _run_into(
-    work: Callable[[], Callable[[], RoundResult]],
-    future: concurrent.futures.Future[Callable[[], RoundResult]],
-) -> None:
+def _run_into(work: Callable[[], Write], future: Future[Write]) -> None:
     try:
         future.set_result(work())
     except Exception as error:  # it belongs to whoever calls `result`

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from averager_client.demo._display import Stage, show_outcomes, show_plan, show_verdict
+from averager_client.demo._display import Display, show_outcomes, show_plan, show_verdict
 from averager_client.demo._processes import TrainerDied
 from averager_client.demo._story import ROLES, StoryError, play
 from averager_client.demo._text import MAX_BYTES, Text, TextError, python_reference, read_text
@@ -34,7 +34,7 @@ def demo(
 def _run(text: Text, steps: int) -> bool:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)  # file names print as they are
     show_plan(console, ROLES, text, steps)
-    outcomes = play(text, steps, Stage(console, ROLES, steps))
+    outcomes = play(text, steps, Display(console, ROLES, steps))
     replicas_match = len({outcome.finished.weights_digest for outcome in outcomes if outcome.survived}) == 1
     show_outcomes(console, outcomes)
     show_verdict(console, replicas_match)

@@ -19,7 +19,7 @@ SMOOTHED_STEPS = 20  # one small batch's loss is mostly noise
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
-class Stage:
+class Display:
     """Live progress: bars on a terminal and a line now and then elsewhere, with events announced in between."""
 
     def __init__(self, console: Console, roles: Sequence[Role], steps: int) -> None:

@@ -30,7 +30,7 @@ class TrainerDied(Exception):
     """A trainer's process ended, and not by the demo's doing."""
 
 
-class Troupe:
+class TrainerProcesses:
     """One process for each role, idle until it is assigned a job."""
 
     def __init__(self, roles: Iterable[Role], on_step: Callable[[Role, Stepped], None]) -> None:

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from averager_client.demo._display import Stage
+from averager_client.demo._display import Display
 from averager_client.demo._messages import CaughtUp, Finished, Job, Listening, Outcome, Role, Stepped
-from averager_client.demo._processes import Troupe
+from averager_client.demo._processes import TrainerProcesses
 from averager_client.demo._text import Text
 
 FOUNDER = Role("founder", torch.float32, "powersgd:4+fp16", batch_size=32)
@@ -19,11 +19,11 @@ class StoryError(Exception):
     """The swarm is not as the story needs it."""
 
 
-def play(text: Text, steps: int, stage: Stage) -> list[Outcome]:
+def play(text: Text, steps: int, display: Display) -> list[Outcome]:
     """Train to the end. Whether this returns or raises, every process is gone by then."""
-    # In this order, because the stage starts a thread, which a fork should not find.
-    with Troupe(ROLES, on_step=stage.show_step) as troupe, stage:
-        story = _Story(troupe, stage, text, steps)
+    # In this order, because the display starts a thread, which a fork should not find.
+    with TrainerProcesses(ROLES, on_step=display.show_step) as processes, display:
+        story = _Story(processes, display, text, steps)
         story.begin()
         story.join_late()
         story.kill_the_leader()
@@ -31,8 +31,8 @@ def play(text: Text, steps: int, stage: Stage) -> list[Outcome]:
 
 
 class _Story:
-    def __init__(self, troupe: Troupe, stage: Stage, text: Text, steps: int) -> None:
-        self._troupe, self._stage, self._text, self._steps = troupe, stage, text, steps
+    def __init__(self, processes: TrainerProcesses, display: Display, text: Text, steps: int) -> None:
+        self._processes, self._display, self._text, self._steps = processes, display, text, steps
         self._halfway = math.ceil(steps / 2)
         self._addresses: list[str] = []
 
@@ -42,28 +42,28 @@ class _Story:
         self._start(PARTNER, last_step=self._steps)
 
     def join_late(self) -> None:
-        self._troupe.wait_for(FOUNDER, Stepped, lambda report: report.step >= self._steps // 4)
+        self._processes.wait_for(FOUNDER, Stepped, lambda report: report.step >= self._steps // 4)
         self._start(LATECOMER, last_step=self._steps)
-        step = self._troupe.wait_for(LATECOMER, CaughtUp).step
-        self._stage.announce(f"{LATECOMER.name} joined, and caught up to step {step}.")
+        step = self._processes.wait_for(LATECOMER, CaughtUp).step
+        self._display.announce(f"{LATECOMER.name} joined, and caught up to step {step}.")
 
     def kill_the_leader(self) -> None:
-        leader = self._troupe.wait_for(FOUNDER, Finished).leader
+        leader = self._processes.wait_for(FOUNDER, Finished).leader
         if leader != FOUNDER.name:
             raise StoryError(f"expected {FOUNDER.name} to lead the swarm, found {leader or 'no leader'}")
-        self._troupe.kill(FOUNDER)
-        self._stage.show_death(FOUNDER)
-        self._stage.announce(f"{leader}, the leader, was killed with SIGKILL after step {self._halfway}.")
-        successor = self._troupe.wait_for(PARTNER, Stepped, lambda report: report.step > self._halfway).leader
-        self._stage.announce(f"{successor} leads now, and training goes on.")
+        self._processes.kill(FOUNDER)
+        self._display.show_death(FOUNDER)
+        self._display.announce(f"{leader}, the leader, was killed with SIGKILL after step {self._halfway}.")
+        successor = self._processes.wait_for(PARTNER, Stepped, lambda report: report.step > self._halfway).leader
+        self._display.announce(f"{successor} leads now, and training goes on.")
 
     def finish(self) -> list[Outcome]:
         return [self._outcome(role) for role in ROLES]
 
     def _start(self, role: Role, last_step: int) -> None:
-        self._troupe.assign(Job(role, self._text, self._steps, last_step, join=tuple(self._addresses)))
-        self._addresses.append(self._troupe.wait_for(role, Listening).address)
+        self._processes.assign(Job(role, self._text, self._steps, last_step, join=tuple(self._addresses)))
+        self._addresses.append(self._processes.wait_for(role, Listening).address)
 
     def _outcome(self, role: Role) -> Outcome:
-        finished = self._troupe.wait_for(role, Finished)
-        return Outcome(role, self._troupe.wait_for(role, Stepped), finished, survived=role != FOUNDER)
+        finished = self._processes.wait_for(role, Finished)
+        return Outcome(role, self._processes.wait_for(role, Stepped), finished, survived=role != FOUNDER)

@@ -95,7 +95,7 @@ class Learner(Loop):
 
     @property
     def name(self):
-        return self.averager._trainer.attachment.trainer.name
+        return self.averager._link.trainer.name
 
     @property
     def shared(self):

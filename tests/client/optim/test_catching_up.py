@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from averager_client._optim.catch_up import journal
+from averager.replica import journal
 from tests.client.optim.learners import (
     BATCH,
     Learner,
@@ -176,7 +176,7 @@ def test_snapshots_and_replays_reach_a_trainer_wherever_it_is(swarm, received, p
 
 @pytest.mark.parametrize("damage", [1e-3, float("nan")])
 def test_drift_is_noticed_and_repaired(swarm, received, caplog, monkeypatch, damage):
-    monkeypatch.setattr("averager_client._optim.swarm_optimizer.GradientReplica.steps_between_sketches", 3)
+    monkeypatch.setattr("averager.replica.updates.GradientReplica.steps_between_sketches", 3)
     senior, junior = learners = [Learner(averager) for averager in swarm.trainers(2)]
     train(learners, 1)
     junior.model[0].weight.data[0] += damage
@@ -188,7 +188,7 @@ def test_drift_is_noticed_and_repaired(swarm, received, caplog, monkeypatch, dam
 
 
 def test_a_senior_trainer_that_has_drifted_from_the_majority_is_the_one_to_reload(swarm, received, monkeypatch):
-    monkeypatch.setattr("averager_client._optim.swarm_optimizer.GradientReplica.steps_between_sketches", 1)
+    monkeypatch.setattr("averager.replica.updates.GradientReplica.steps_between_sketches", 1)
     learners = [Learner(averager) for averager in swarm.trainers(3, reduction="median")]
     train(learners, 1)
     learners[0].model[0].weight.data[0] += 100
@@ -199,7 +199,7 @@ def test_a_senior_trainer_that_has_drifted_from_the_majority_is_the_one_to_reloa
 
 
 def test_a_difference_in_the_last_bit_is_not_drift(swarm, received, monkeypatch):
-    monkeypatch.setattr("averager_client._optim.swarm_optimizer.GradientReplica.steps_between_sketches", 1)
+    monkeypatch.setattr("averager.replica.updates.GradientReplica.steps_between_sketches", 1)
     learners = [Learner(averager) for averager in swarm.trainers(2)]
     train(learners, 1)
     learners[1].model[0].weight.data *= 1 + 2**-23

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from averager.replica import journal
 from averager.replica.documents import Document
 from averager_client import RoundTimeout
-from averager_client._optim.catch_up import donor, download, journal
+from averager_client._optim.catch_up import donor, download
 from tests.client.optim.learners import adamw, alone, assert_identical, assert_same, batch, mlp, train
 from tests.support import on_peer_loop, start, wait_until, wait_until_offered
 
@@ -112,8 +113,8 @@ def test_another_donor_takes_over_from_one_that_dies_halfway(swarm, stall, downl
     dying, survivor = sorted(veterans, key=lambda own: own.name != downloads[0]._donor)
 
     async def die():
-        dying.averager._trainer.attachment.drop()
-        await dying.averager._trainer.transfers.finish(0)
+        dying.averager._link._attachment.drop()
+        await dying.averager._link.transfers.finish(0)
 
     on_peer_loop(die())
     syncing.result()

@@ -14,10 +14,10 @@ import psutil
 import pytest
 import torch
 
-from averager.compression.compressors.powersgd import Factorisation
+from averager.compression.compressors.powersgd import PowerSgd
 from averager.compression.vectors import TensorVector
 from averager.config.settings import PeerSettings
-from averager.exchange.reducer import Reduction
+from averager.exchange.reducer import Reducer
 from averager.peer.peer import Peer
 from averager.v1.swarm_pb2 import Offer, Trainer
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
@@ -101,35 +101,37 @@ def test_a_download_that_breaks_off_is_sent_again(near_and_far):
 
 def test_ctrl_c_in_powersgds_commit_waits_until_the_tensors_are_written_too(swarm, monkeypatch):
     (trainer,) = swarm.trainers(1, compression="powersgd:1")
-    commit, before, tensor = Factorisation.commit, noise(64, 64), noise(64, 64)
+    commit, before, tensor = PowerSgd.commit, noise(64, 64), noise(64, 64)
 
     def interrupted_commit(*args, **kwargs):
         signal.raise_signal(signal.SIGINT)
-        commit(*args, **kwargs)
+        return commit(*args, **kwargs)
 
-    monkeypatch.setattr(Factorisation, "commit", interrupted_commit)
+    monkeypatch.setattr(PowerSgd, "commit", interrupted_commit)
     with pytest.raises(KeyboardInterrupt):
         trainer.average({"matrix": tensor})
 
     torch.testing.assert_close(tensor + pending_error(trainer), before)
 
 
-def test_a_reducer_that_cannot_sum_loses_its_share(swarm, monkeypatch):
+def test_a_reducer_that_cannot_sum_loses_its_share(swarm, monkeypatch, caplog):
     trainers, tensors = swarm.trainers(2), filled(1, 3, shape=(100_000,))
-    add, broken = Reduction.add, []
+    add, broken = Reducer.add, []
 
     async def add_or_fail(reduction, sender, chunk):
-        reducer = reduction._on_failure.__self__._me
+        reducer = reduction.peer
         broken[:] = broken or [reducer]  # the first one that is asked
         if sender != reducer and reducer in broken:
             raise MemoryError
         await add(reduction, sender, chunk)
 
-    monkeypatch.setattr(Reduction, "add", add_or_fail)
+    monkeypatch.setattr(Reducer, "add", add_or_fail)
     results = average_together(trainers, tensors)
 
     assert results[0].attempts > 1
     assert [tensor.unique().item() for tensor in tensors] == [2, 2]
+    assert "MemoryError" in caplog.text
+    caplog.clear()
 
 
 async def test_a_contribution_that_its_withdrawal_overtook_is_not_counted():

@@ -66,4 +66,4 @@ def test_keys_that_are_used_once_do_not_pile_up(swarm, monkeypatch):
     for step in range(10):
         trainer.average(filled(1), key=f"loss-{step}")
 
-    assert len(trainer._sequences) <= 4
+    assert len(trainer._keys) <= 4

@@ -43,7 +43,7 @@ def test_a_volunteer_hands_over_to_a_holder_and_rounds_go_on(world):
 def test_a_volunteer_keeps_the_lead_from_a_holder_that_cannot_be_dialled(world):
     volunteer, _ = start(world, a={"invite": "ada"}, b={"dialable": False})
     world.run(30)
-    assert (world.leaders(), world.node_on(volunteer).view.term) == ([volunteer], 1)
+    assert (world.leaders(), world.node_on(volunteer).peers.term) == ([volunteer], 1)
 
 
 @pytest.mark.parametrize("told", range(3))
@@ -58,6 +58,6 @@ def test_a_revocation_reaches_everyone_from_anywhere(world, told, revoked):
     world.run(2)
 
     for machine in rest:
-        view = world.node_on(machine).view
-        assert (list(view.revoked), len(view.roster)) == ([revoked], 3)
+        node = world.node_on(machine)
+        assert (list(node.revocations.by_name), len(node.peers.roster)) == ([revoked], 3)
     assert [len(call.names) for call in average(world, *world.trainers_on(*rest))] == [3, 3, 3]

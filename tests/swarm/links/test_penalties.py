@@ -8,7 +8,7 @@ def test_a_peer_that_cannot_be_dialled_becomes_outbound_only_until_it_can(world)
     a, b, c = start_swarm(world, "abc", links={"c": {"dialable": False}})
     world.run(3)
     call, *_ = average(world, a, b, c)
-    assert c.peer.node.view.me.reachability == pb.REACHABILITY_OUTBOUND_ONLY
+    assert c.peer.node.peers.me.reachability == pb.REACHABILITY_OUTBOUND_ONLY
     assert "This peer is outbound-only: the leader cannot dial it at c:7700" in world.transcript
     assert (call.names, reducers(world, call)) == (["a", "b", "c"], ["a", "b"])
 

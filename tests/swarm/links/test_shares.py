@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from averager.swarm.links.shares import MOST_REDUCERS, Candidate, assign_shares, chunk_values, water_fill
+from averager import limits
+from averager.swarm.links.shares import Candidate, assign_shares, chunk_values, water_fill
 from averager.wire.vector import BLOCK, LARGEST_CHUNK
 
 GRID = 24
@@ -47,7 +48,7 @@ def test_shares_tile_the_vector_in_whole_blocks(swarm, blocks):
 
     assert [0, *(share.stop for share in shares)] == [*(share.start for share in shares), blocks * BLOCK]
     assert all(share.start < share.stop and share.stop % BLOCK == 0 for share in shares)
-    assert len({share.peer for share in shares}) == len(shares) <= MOST_REDUCERS
+    assert len({share.peer for share in shares}) == len(shares) <= limits.REDUCERS
     assert chunk_values(shares, swarm[0], 1) % BLOCK == 0
     assert 0 < chunk_values(shares, swarm[0], 1) <= LARGEST_CHUNK
 

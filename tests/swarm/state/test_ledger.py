@@ -31,7 +31,7 @@ def test_a_p_phase_is_committed_but_counts_nothing():
 
     assert ledger.has_committed(first_phase)
     assert (ledger.has_counted("a", "", 1), ledger.has_counted("a", "", 2)) == (True, False)
-    assert (ledger.last_round("a", ""), ledger.last_round("a", "", p_phase=True)) == (1, 2)
+    assert (ledger.last_round("a", ""), ledger.last_round("a", "", is_partial=True)) == (1, 2)
 
 
 def test_a_commit_is_remembered_while_any_of_its_trainers_has_not_moved_on():

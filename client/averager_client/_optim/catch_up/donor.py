@@ -1,6 +1,6 @@
-"""Answers other trainers' wishes to catch up, in the background, whatever the training loop is doing.
+"""Answers other trainers' requests to catch up, in the background, whatever the training loop is doing.
 
-An answer is a row of documents: {"snapshot": …} if the journal will not do, then {"step": …} for each later step,
+An answer is a sequence of documents: {"snapshot": …} if replay will not do, then {"step": …} for each later step,
 those taken meanwhile included, and {"end": true}.
 """
 
@@ -11,15 +11,15 @@ from contextlib import suppress
 from typing import TypeVar
 
 from averager.errors import AveragerError
-from averager.peer.transfer.pipes import PARCEL_BYTES, Pipe
 from averager.replica.documents import Document
-from averager.swarm.planning.heads import history_after
-from averager.swarm.state.peers import HEARTBEATS_PER_SILENCE
+from averager.replica.journal import Journal
+from averager.replica.steps import CommittedStep
+from averager.transport.pipes import STATE_CHUNK_BYTES, Pipe
 from averager.wire import pb
-from averager_client._optim.catch_up.journal import Journal, outcome_to_tree, payload_bytes
-from averager_client._optim.state.replica import Replica
-from averager_client._rounds.sequence import Outcome
-from averager_client._rounds.trainer import Trainer
+from averager.wire.greetings import HEARTBEATS_PER_SILENCE
+from averager.wire.history import history_after
+from averager_client._link.link import Link
+from averager_client._optim.work import Work
 
 logger = logging.getLogger("averager")
 
@@ -34,32 +34,33 @@ class _ReaderGone(Exception):
     pass
 
 
-class Donor:
-    def __init__(self, trainer: Trainer, replica: Replica, journal: Journal) -> None:
-        self._trainer = trainer
-        self._replica = replica
-        self._journal = journal
+class DonorService:
+    def __init__(self, link: Link, work: Work, journal: Journal) -> None:
+        self._link, self._changed, self._replica, self._journal = link, work.changed, work.replica, journal
         self._snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
-        self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in replica.pending.values())
+        self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in work.pending.values())
 
-    async def serve(self) -> None:
+    async def start(self) -> asyncio.Task[None]:
+        return self._link.tasks.spawn(self._serve())
+
+    async def _serve(self) -> None:
         answers: set[asyncio.Task[None]] = set()
         try:
             with suppress(AveragerError):  # the training loop hears of it too
                 while True:
-                    wish, pipe = await self._trainer.attachment.next_wish()
-                    answers.add(answer := self._trainer.transfers.spawn(self._answer(wish, pipe)))
+                    request, pipe = await self._link.next_state_request()
+                    answers.add(answer := self._link.transfers.spawn(self._answer(request, pipe)))
                     answer.add_done_callback(answers.discard)
         except asyncio.CancelledError:
             for answer in answers:  # the model is about to hold weights that are not this history's
                 answer.cancel()
             raise
 
-    async def _answer(self, wish: pb.StateRequest, pipe: Pipe) -> None:
-        keeping_alive = asyncio.create_task(_keep_alive(pipe))
+    async def _answer(self, request: pb.StateRequest, pipe: Pipe) -> None:
+        keeping_alive = self._link.tasks.spawn(_keep_alive(pipe))
         try:
             with self._journal.reading() as reader:
-                await self._send_all(wish, pipe, reader)
+                await self._send_all(request, pipe, reader)
         except _ReaderGone:
             pass
         except (AveragerError, RuntimeError) as error:
@@ -68,9 +69,9 @@ class Donor:
             keeping_alive.cancel()
             pipe.close()
 
-    async def _send_all(self, wish: pb.StateRequest, pipe: Pipe, reader: object) -> None:
-        history, allowance_bytes = wish.since, 0
-        steps = await self._locked(lambda: self._worth_replaying(wish))
+    async def _send_all(self, request: pb.StateRequest, pipe: Pipe, reader: object) -> None:
+        history, allowance_bytes = request.since, 0
+        steps = await self._locked(lambda: self._worth_replaying(request))
         if steps is None:
             async with self._snapshots:
                 history, snapshot = await self._locked(lambda: self._take_snapshot(reader))
@@ -78,25 +79,24 @@ class Donor:
                 await _send(pipe, snapshot)
                 del snapshot
         while steps := await self._locked(lambda: self._steps_after(history, reader, allowance_bytes)):  # noqa: B023
-            for outcome in steps:
-                await _send(pipe, Document({"step": outcome_to_tree(outcome)}))
+            for step in steps:
+                await _send(pipe, Document({"step": step.as_tree()}))
             history = history_after(steps[-1].plan)
         if steps is not None:
             await _send(pipe, Document({"end": True}))
 
     async def _locked(self, read: Callable[[], T]) -> T:
         def locked() -> T:
-            with self._replica.changed:
+            with self._changed:
                 return read()
 
         return await asyncio.to_thread(locked)
 
-    def _worth_replaying(self, wish: pb.StateRequest) -> list[Outcome] | None:
-        replica = self._replica
+    def _worth_replaying(self, request: pb.StateRequest) -> list[CommittedStep] | None:
         # The leader counts this trainer at the head from the commit on, a moment before it has taken the step.
-        replica.changed.wait_for(lambda: replica.history.samples >= wish.head.samples, _STEP_WAIT_SECONDS)
-        steps = self._journal.after(wish.since.id)
-        backlog_bytes = sum(map(payload_bytes, (steps or [])[1:]))
+        self._changed.wait_for(lambda: self._replica.history.samples >= request.head.samples, _STEP_WAIT_SECONDS)
+        steps = self._journal.after(request.since.id)
+        backlog_bytes = sum(step.size_bytes for step in (steps or [])[1:])
         return steps if backlog_bytes <= _BACKLOG_PER_SNAPSHOT * self._smallest_snapshot_bytes else None
 
     def _take_snapshot(self, reader: object) -> tuple[pb.History, Document]:
@@ -104,19 +104,19 @@ class Donor:
         self._journal.hold(reader, history.step, _BACKLOG_PER_SNAPSHOT * snapshot.size_bytes)
         return history, snapshot
 
-    def _steps_after(self, history: pb.History, reader: object, allowance_bytes: int) -> list[Outcome] | None:
+    def _steps_after(self, history: pb.History, reader: object, allowance_bytes: int) -> list[CommittedStep] | None:
         self._journal.hold(reader, self._replica.history.step, allowance_bytes)
         return [] if history.id == self._replica.history.id else self._journal.after(history.id)
 
 
 async def _send(pipe: Pipe, document: Document) -> None:
-    for part in document.parts(PARCEL_BYTES):
+    for part in document.parts(STATE_CHUNK_BYTES):
         if not await pipe.put(part):
             raise _ReaderGone
         await asyncio.sleep(0)
 
 
 async def _keep_alive(pipe: Pipe) -> None:
-    """Copying a large model takes a while, and the asker must not take that for death."""
+    """Copying a large model takes a while, and the asker must not take that for a dead donor."""
     while await pipe.put(b""):  # noqa: ASYNC110
         await asyncio.sleep(pipe.silence_seconds / HEARTBEATS_PER_SILENCE)

@@ -19,14 +19,14 @@ _PROGRESS_SECONDS = 3.0
 
 
 class Download:
-    def __init__(self, trainer: Trainer, wish: pb.StateRequest, largest_bytes: int) -> None:
-        wish.ticket = secrets.token_hex(16)
-        self._donor = wish.donor.name
+    def __init__(self, trainer: Trainer, request: pb.StateRequest, largest_bytes: int) -> None:
+        request.ticket = secrets.token_hex(16)
+        self._donor = request.donor.name
         self._timeout_seconds = trainer.timeout_seconds
         self._deadline = Deadline(trainer.timeout_seconds)
         self._reader = Reader(self._more, largest_bytes)
         self._shown_at = time.monotonic()
-        self._pipe = background.run(trainer.attachment.take(wish))
+        self._pipe = trainer.link.request_state(request)
 
     def documents(self) -> Iterator[dict[str, Any]]:
         """Each is whole and matches its hash. Raises `ProtocolError` if the answer breaks off."""
@@ -44,7 +44,7 @@ class Download:
     def _more(self) -> list[bytes]:
         parts = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")
         if any(parts):
-            self._deadline = Deadline(self._timeout_seconds)  # slow is not dead: only standing still times out
+            self._deadline = Deadline(self._timeout_seconds)  # only a download that stands still times out
         if time.monotonic() > self._shown_at + _PROGRESS_SECONDS:
             self._shown_at = time.monotonic()
             # As a warning, which shows without any set-up: the training loop stands still meanwhile.

@@ -5,34 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from averager.errors import ConfigError
-
-_WRAPPERS = ("_orig_mod", "module")  # torch.compile's and DataParallel's, which only some trainers may use
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS) or name
-
-
-def split_parameters(
-    model: torch.nn.Module, inner: torch.optim.Optimizer
-) -> tuple[dict[str, torch.nn.Parameter], dict[str, torch.nn.Parameter]]:
-    """Those that train and those that are frozen, by name. Tied weights appear once."""
-    optimized = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
-    named = dict(model.named_parameters())
-    if len({plain_name(name) for name in named}) == len(named):
-        named = {plain_name(name): parameter for name, parameter in named.items()}
-    if strangers := optimized - set(map(id, named.values())):
-        raise ConfigError(
-            f"{len(strangers)} of the inner optimizer's parameters are not the model's. Pass a module that holds "
-            "them all, such as a torch.nn.ModuleList."
-        )
-    trainable = {name: p for name, p in sorted(named.items()) if p.requires_grad and id(p) in optimized}
-    if not trainable:
-        raise ConfigError("The inner optimizer has no parameter that requires a gradient.")
-    if odd := [name for name, parameter in trainable.items() if not parameter.is_floating_point()]:
-        raise ConfigError(f"Parameter {odd[0]!r} has dtype {trainable[odd[0]].dtype}. Only real ones can be trained.")
-    return trainable, {name: parameter for name, parameter in sorted(named.items()) if name not in trainable}
+from averager.compression.compressors.base import Named
 
 
 def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -49,10 +22,10 @@ class Weights:
 
     @property
     def values(self) -> dict[str, torch.Tensor]:
-        """The weights at full precision. After changing them, call `publish`."""
+        """The weights at full precision. After changing them, call `write_back`."""
         return {name: self._masters.get(name, parameter.detach()) for name, parameter in self.parameters.items()}
 
-    def publish(self) -> None:
+    def write_back(self) -> None:
         for name, master in self._masters.items():
             self.parameters[name].detach().copy_(master)
 
@@ -64,7 +37,7 @@ class Weights:
 
     @contextmanager
     def at_full_precision(self, gradients: Mapping[str, torch.Tensor | None]) -> Iterator[None]:
-        """Lends the parameters their master weights and these gradients, for the inner optimizer to work on.
+        """Swaps the master weights and these gradients into the parameters, for the inner optimizer to work on.
 
         Outside the block `param_groups` holds the model's own parameters, where scalers and clipping look.
         """
@@ -83,4 +56,8 @@ class Weights:
             for name, parameter in self.parameters.items():
                 parameter.grad = None
                 parameter.data, parameter.grad = before[name]
-            self.publish()
+            self.write_back()
+
+
+def float32_zeros(tensors: Named) -> dict[str, torch.Tensor]:
+    return {name: torch.zeros(t.shape, dtype=torch.float32, device=t.device) for name, t in tensors.items()}

@@ -10,17 +10,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from averager.errors import ConfigError, MismatchError
 from averager.replica.documents import NotPlain, plain_copy
-from averager_client._optim.state.weights import Weights, laid_out_like
+from averager.replica.weights import Weights, laid_out_like
 
-# These choose an implementation or name parameters. They are each trainer's own business.
+# Not synchronised: these only select an implementation, or name parameters.
 _LOCAL_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
-class Inner:
+class InnerOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None, weights: Weights) -> None:
-        self._optimizer = optimizer
-        self._scheduler = scheduler
-        self._weights = weights
+        self._optimizer, self._scheduler, self._weights = optimizer, scheduler, weights
         self.scheduled = 0  # steps that the scheduler has been taken through
         if optimizer.state:  # some optimizers build their state at once, in the parameters' narrow dtype
             self.load_state(self.state())

@@ -1,6 +1,6 @@
 """A bounded pipe for a donor's bytes, and carrying one over gRPC in either direction.
 
-A pipe just closes, whatever went wrong. The bytes themselves show whether they are whole.
+A pipe reports no cause when it closes early. The reader finds out from the documents' hashes whether they are whole.
 """
 
 import asyncio
@@ -14,9 +14,9 @@ from averager.tasks import Signal
 from averager.transport.streams import Call, Stream, StreamClosed
 from averager.wire import pb
 
-PARCEL_BYTES = 64 * 1024  # small enough that on any usable link one arrives within the silence limit
-_LARGEST_PARCEL_BYTES = 4 * PARCEL_BYTES
-_PARCELS_HELD = 16
+STATE_CHUNK_BYTES = 64 * 1024  # small enough that on any usable link one arrives within the silence limit
+_LARGEST_CHUNK_BYTES = 4 * STATE_CHUNK_BYTES
+_CHUNKS_HELD = 16
 _SILENCES_UNTIL_READER_IS_GONE = 12  # a reader may be busy applying what it has read
 
 
@@ -29,7 +29,7 @@ class Pipe:
 
     async def put(self, data: bytes) -> bool:
         """Returns whether anyone is still reading."""
-        while len(self._parts) >= _PARCELS_HELD and not self.is_closed:
+        while len(self._parts) >= _CHUNKS_HELD and not self.is_closed:
             await self._wait(_SILENCES_UNTIL_READER_IS_GONE * self.silence_seconds)
         if not self.is_closed:
             self._parts.append(data)
@@ -46,8 +46,7 @@ class Pipe:
         return parts
 
     async def until_closed(self) -> None:
-        while not self.is_closed:
-            await self._moved.wait()
+        await self._moved.until(lambda: self.is_closed)
 
     def close(self) -> None:
         self.is_closed = True
@@ -64,8 +63,8 @@ class Pipe:
 async def fill(pipe: Pipe, stream: Stream) -> None:
     try:
         with suppress(StreamClosed, ProtocolError):
-            while (parcel := await stream.receive(pb.StateChunk)) is not None:
-                if len(data := parcel.data) > _LARGEST_PARCEL_BYTES or not await pipe.put(data):
+            while (chunk := await stream.receive(pb.StateChunk)) is not None:
+                if len(data := chunk.data) > _LARGEST_CHUNK_BYTES or not await pipe.put(data):
                     return
     finally:
         pipe.close()
@@ -81,12 +80,12 @@ async def drain(pipe: Pipe, stream: Stream) -> None:
         pipe.close()
 
 
-async def pull(channel: grpc.aio.Channel, wish: pb.StateRequest, pipe: Pipe) -> None:
-    """Closes the channel in the end, as `push` does."""
+async def pull(request: pb.StateRequest, channel: grpc.aio.Channel, pipe: Pipe) -> None:
+    """Asks for a donor's answer and fills the pipe with it. This and `push` close the channel in the end."""
 
     async def receive(call: Call) -> None:
         with suppress(StreamClosed):
-            await call.send(wish)
+            await call.send(request)
             await call.finish_sending()
         await fill(pipe, call)
 
@@ -95,7 +94,7 @@ async def pull(channel: grpc.aio.Channel, wish: pb.StateRequest, pipe: Pipe) -> 
         await pipe.until_closed()  # closing the channel then ends a read that a silent peer would never answer
 
 
-async def push(channel: grpc.aio.Channel, ticket: str, pipe: Pipe) -> None:
+async def push(ticket: str, channel: grpc.aio.Channel, pipe: Pipe) -> None:
     async def send(call: Call) -> None:
         with suppress(StreamClosed):
             await call.send(pb.StateChunk(ticket=ticket))

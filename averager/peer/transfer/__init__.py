@@ -1,1 +1,0 @@
-"""Passes a donor's snapshot and steps on to a trainer that is catching up."""

@@ -1,0 +1,115 @@
+"""A copy of all that is equal on a run's trainers: weights, buffers and optimizer state.
+
+- A step is a function of the replica and of the step's plan and mean alone, so equal histories mean equal state.
+- A replica that may differ from its history's gives that history up.
+"""
+
+import abc
+import logging
+import math
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from averager.compression.compressors.base import Named, Payload, shapes_of
+from averager.compression.finite import require_finite
+from averager.replica.buffers import Buffers
+from averager.replica.documents import Document, plain_copy
+from averager.replica.inner import InnerOptimizer
+from averager.replica.sketch import sketch
+from averager.replica.steps import CommittedStep
+from averager.replica.weights import Weights
+from averager.wire import pb
+from averager.wire.history import history_after
+from averager.wire.manifests import require_same_model
+from averager.wire.step_metadata import DRIFT, distance, holds_nan
+
+logger = logging.getLogger("averager")
+
+Tree = dict[str, Any]
+
+
+class Replica(abc.ABC):
+    """Subclasses say what a step makes of the mean."""
+
+    steps_between_sketches: int
+
+    def __init__(self, weights: Weights, buffers: Buffers, inner: InnerOptimizer) -> None:
+        self.weights, self.buffers, self.inner = weights, buffers, inner
+        self.outer_state: dict[str, torch.Tensor] = {}  # any further tensors, one for each weight
+        self.history = pb.History()
+
+    @property
+    def shared_weights(self) -> dict[str, torch.Tensor]:
+        """As of the last step."""
+        return self.weights.values
+
+    @abc.abstractmethod
+    def _update(self, settings: Tree, means: Named) -> None:
+        """Moves the shared weights by the means, which it may overwrite."""
+
+    def start_history(self) -> None:
+        """Its id is a hash of the state, so that trainers that start alike have nothing to fetch."""
+        state = [self.shared_weights, self.buffers.agreed, plain_copy(self.inner.state())]
+        self.history = pb.History(id=Document(state).digest()[:16])
+
+    def apply(self, step: CommittedStep, mean: Payload) -> bool:
+        """Takes a step, whose mean has been expanded. Returns false if this replica turns out to have drifted."""
+        metadata, unused = step.metadata, mean.names_in(step.plan.step.unused)
+        gap = distance(metadata.sketch, sketch(self.shared_weights.values())) if metadata.sketch else 0.0
+        self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
+        self.buffers.apply(mean.exact, unused, metadata.counters)
+        self.history = history_after(step.plan)
+        if gap <= DRIFT or not math.isfinite(metadata.sketch[0]):
+            return True
+        logger.warning("This trainer's weights have drifted from the run's by about %.1e, and will be reloaded.", gap)
+        self.disown_history()
+        return False
+
+    def disown_history(self) -> None:
+        """Falls just short of the head, with an id that no donor knows, and so is sent a snapshot."""
+        history = self.history
+        self.history = pb.History(samples=max(history.samples - 1, 0), step=history.step, id=secrets.token_bytes(16))
+
+    def snapshot(self) -> Tree:
+        history = self.history
+        return {
+            "history": {"samples": history.samples, "step": history.step, "id": history.id.hex()},
+            "weights": plain_copy(self.shared_weights),
+            "outer": plain_copy(self.outer_state),
+            "buffers": plain_copy(self.buffers.agreed),
+            "inner": self.inner.snapshot(),
+        }
+
+    def check(self, snapshot: Mapping[str, Any]) -> pb.History:
+        """Raises for anything that would stop `restore` halfway."""
+        require_same_model(shapes_of(snapshot["weights"]), shapes_of(self.shared_weights))
+        require_same_model(shapes_of(snapshot["outer"]), shapes_of(self.outer_state))
+        shapes_of(snapshot["buffers"])
+        self.inner.check(snapshot["inner"])
+        history = snapshot["history"]
+        return pb.History(samples=history["samples"], step=history["step"], id=bytes.fromhex(history["id"]))
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """The snapshot's optimizer state is not copied, so the caller must not use it again."""
+        history = self.check(snapshot)
+        self.inner.restore(snapshot["inner"])
+        copy_into(self.shared_weights, snapshot["weights"])
+        copy_into(self.outer_state, snapshot["outer"])
+        self.weights.write_back()
+        self.buffers.restore(snapshot["buffers"])
+        self.history = history
+
+
+def copy_into(destination: Mapping[str, torch.Tensor], source: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in source.items():
+        destination[name].copy_(tensor)
+
+
+def require_no_nan(snapshot: Mapping[str, Any]) -> None:
+    """For a snapshot from another trainer, whose NaN must not spread. All but weights may be infinite on purpose."""
+    require_finite(snapshot["weights"], "The snapshot's weight")
+    if holds_nan([snapshot["outer"], snapshot["inner"], snapshot["buffers"]]):
+        raise ValueError("the snapshot's optimizer or buffers hold NaN")

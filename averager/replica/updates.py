@@ -1,0 +1,50 @@
+"""What a step does to a replica under each of the two optimizers."""
+
+import torch
+
+from averager.compression.compressors.base import Named
+from averager.replica.buffers import Buffers
+from averager.replica.inner import InnerOptimizer
+from averager.replica.replica import Replica, Tree
+from averager.replica.weights import Weights, float32_zeros
+
+
+class GradientReplica(Replica):
+    """The mean is a gradient, and the inner optimizer applies it."""
+
+    steps_between_sketches = 16
+
+    def _update(self, settings: Tree, means: Named) -> None:
+        if settings["max_grad_norm"] is not None and means:
+            _clip(list(means.values()), settings["max_grad_norm"])
+        self.inner.set_hyperparameters(settings["groups"])
+        self.inner.step(means)
+        self.inner.schedule_to(self.history.step + 1)
+
+
+class DilocoReplica(Replica):
+    """The mean is a change of the weights, and Nesterov momentum applies it to a copy that local steps leave alone."""
+
+    steps_between_sketches = 1
+
+    def __init__(self, weights: Weights, buffers: Buffers, inner: InnerOptimizer) -> None:
+        super().__init__(weights, buffers, inner)
+        self._anchor = {name: weight.clone() for name, weight in weights.values.items()}
+        self.outer_state = float32_zeros(self._anchor)
+
+    @property
+    def shared_weights(self) -> dict[str, torch.Tensor]:
+        return self._anchor
+
+    def _update(self, settings: Tree, means: Named) -> None:
+        for name, change in means.items():
+            momentum = self.outer_state[name].mul_(settings["momentum"]).add_(change)
+            self._anchor[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
+
+
+def _clip(gradients: list[torch.Tensor], max_norm: float) -> None:
+    """As `clip_grad_norm_` does."""
+    norms = torch.stack([torch.linalg.vector_norm(gradient).to(gradients[0].device) for gradient in gradients])
+    factor = (max_norm / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.mul_(factor.to(gradient.device))

@@ -1,0 +1,43 @@
+"""Features: what a peer or trainer can do beyond the first release, which lists none.
+
+Nobody is sent what it has not listed. A release only adds features, so of two lists the longer one is newer.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from averager.text import list_names
+from averager.wire import pb
+from averager.wire.formats import FORMATS
+from averager.wire.greetings import describe
+
+METADATA_VOTE = "metadata-vote"  # trainers choose a step's metadata themselves, among the plan's proposals
+
+
+def own_features() -> list[str]:
+    return sorted({METADATA_VOTE, *_features_of(FORMATS)})
+
+
+def needed_by(message: pb.Offer | pb.Plan) -> set[str]:
+    """A value that this release does not know counts as a feature that nobody lists."""
+    enums: list[tuple[Any, int]] = [(pb.Phase, message.phase), (pb.Reduction, message.reduction)]
+    if isinstance(message, pb.Plan):
+        dtypes = {message.result_dtype, *(contribution.wire_dtype for contribution in message.contributions)}
+    else:
+        dtypes = set() if message.state == pb.OFFER_STATE_SKIPPING else {message.wire_dtype}
+        enums.append((pb.OfferState, message.state))
+    unknown = {f"{enum.DESCRIPTOR.name} {n}" for enum, n in enums if n not in enum.DESCRIPTOR.values_by_number}
+    return unknown | _features_of(dtypes)
+
+
+def lack_of(needed: set[str], member: pb.PeerInfo | pb.Trainer) -> str | None:
+    """The reason to refuse a call, if a peer or a trainer lacks a feature that the call needs."""
+    if not (missing := needed and needed.difference(member.features)):
+        return None
+    who = describe(member) if isinstance(member, pb.PeerInfo) else f"trainer {member.name!r}"
+    return f"This call needs the feature {list_names(sorted(missing))}, which {who} lacks. Upgrade Averager there."
+
+
+def _features_of(dtypes: Iterable[pb.WireDtype]) -> set[str]:
+    formats = {dtype: FORMATS.get(dtype) for dtype in dtypes}
+    return {f"codec {f.name if f else dtype}" for dtype, f in formats.items() if not (f and f.is_universal)}
