@@ -1,8 +1,11 @@
 """What a release saved resumes in today's code exactly as it does in that release."""
 
+import pickle
+
 import pytest
 import torch
 
+from averager_client import RoundResult
 from tests.releases.sides import assert_identical
 from tests.releases.trainer import BATCH_SIZE, LOCAL_STEPS
 from tests.support import together
@@ -78,3 +81,9 @@ def test_powersgd_goes_on_exactly_from_its_saved_state(old, new):
     for reader in readers:
         assert_identical(rounds(reader, [2, 3]), expected)
     assert not any(map(torch.equal, rounds(fresh, [2, 3]), expected)), "the state makes no difference"
+
+
+def test_a_pickled_result_opens(old):
+    result = pickle.loads(old.trainer(min_trainers=1).pickled_result(weight=3))
+    assert isinstance(result, RoundResult)
+    assert (result.trainers, result.total_weight) == ((f"{old.code.name}-0",), 3)

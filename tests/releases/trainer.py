@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pickle
 
 import torch
 
@@ -31,6 +32,9 @@ class Trainer:
     def average(self, tensors, **options):
         result = self._averager.average(tensors, **options)
         return {"mean": tensors, "round": result.round, "trainers": result.trainers, "weight": result.total_weight}
+
+    def pickled_result(self, **options):
+        return pickle.dumps(self._averager.average([torch.ones(1)], **options))
 
     def save_compressor(self):
         return _saved(self._averager.state_dict())

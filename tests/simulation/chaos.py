@@ -8,6 +8,7 @@ from tests.simulation.trainer import Habits
 
 _MOMENTS_OF_A_ROUND = ["plan", "exchange", "staged", "staged", "staged", "verdict", "verdict", "commit"]
 _MOMENTS_OF_RECOVERY = ["hello", "roster", "abort", "verdict"]
+_FEATURES = ("of the second release", "of the third")  # so that newer servers take over in the midst of it all
 _FORMING_SECONDS = 15.0
 _HEALING_SECONDS = 90.0  # past the penalties that a storm's cuts can earn
 _SECONDS_AFTER_KILL = 2.0
@@ -189,6 +190,7 @@ def _build(world, count, choose_habits, slowest_latency_seconds=0.1, has_invites
             habits=[choose_habits(index == 0) for _ in range(trainers)],
             standalone=standalone,
             invite=name if has_invites and random.random() < 0.5 else "",
+            features=_FEATURES[: random.randint(0, len(_FEATURES))],
             outbound_only=reach == "outbound-only",
             dialable=reach == "open",
             latency_seconds=random.choice([0.0005, 0.005, slowest_latency_seconds]),

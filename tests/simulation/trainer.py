@@ -23,6 +23,7 @@ class Habits:
     timeout_seconds: float | None = None
     weight: float = 1.0
     rank: int = 0
+    wire_dtype: int = DTYPE_FLOAT32
     shape: tuple = (1024, 1024)
 
 
@@ -53,6 +54,7 @@ class Trainer:
         self.world, self.machine, self.id, self.habits = world, machine, trainer_id, habits
         self.info = pb.Trainer(id=trainer_id, name=name, run=habits.run, min_trainers=habits.min_trainers)
         self.info.patience_seconds = habits.patience_seconds
+        self.info.features.extend(world.setups[machine].features)
         self.peer = None
         self.is_alive = True
         self.call = None
@@ -199,7 +201,7 @@ class Trainer:
             digest=digest_of(manifest),
             rank=self.habits.rank,
             values=rows * columns,
-            wire_dtype=DTYPE_FLOAT32,
+            wire_dtype=self.habits.wire_dtype,
             phase=call.phase,
             basis=call.basis,
             failures=call.failures,

@@ -25,6 +25,7 @@ class Setup:
     habits: list  # one for each trainer
     trainer_name: str
     invite: str
+    features: tuple  # of its peer and its trainers
     peer: Peer | None = None
     trainers: list = field(default_factory=list)
 
@@ -48,7 +49,17 @@ class World:
     # Building.
 
     def add(
-        self, name, *, join=(), habits=None, standalone=False, outbound_only=False, trainer_name=None, invite="", **link
+        self,
+        name,
+        *,
+        join=(),
+        habits=None,
+        standalone=False,
+        outbound_only=False,
+        trainer_name=None,
+        invite="",
+        features=(),
+        **link,
     ):
         """A machine that is not started yet. `join` holds machines' names."""
         machine = Machine(self.clock, name, **link)
@@ -56,7 +67,7 @@ class World:
         addresses = [f"{other}:7700" for other in join]
         habits = [Habits()] if habits is None else habits
         self.setups[machine] = Setup(
-            addresses, standalone, outbound_only, habits, name_prefix(invite) + (trainer_name or name), invite
+            addresses, standalone, outbound_only, habits, name_prefix(invite) + (trainer_name or name), invite, features
         )
         return machine
 
@@ -65,7 +76,7 @@ class World:
         setup = self.setups[machine]
         if self.is_up(machine):
             return
-        me = pb.PeerInfo(name=name_prefix(setup.invite) + machine.name)
+        me = pb.PeerInfo(name=name_prefix(setup.invite) + machine.name, features=setup.features)
         me.id = _on_invite(f"{self.random.getrandbits(24):06x}-{machine.name}", setup.invite)
         me.standalone = setup.standalone
         if setup.outbound_only:

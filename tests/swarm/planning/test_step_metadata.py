@@ -1,0 +1,47 @@
+"""The leader relays the versions of a step's metadata unread, and whoever receives them makes the same choice."""
+
+import math
+
+import pytest
+
+from averager import limits
+from averager.swarm.planning.first_release import adapt_plan
+from averager.swarm.planning.heads import combine_steps
+from averager.wire import pb
+from averager.wire.features import METADATA_VOTE
+from averager.wire.step_metadata import StepMetadata, with_metadata_chosen
+
+
+def with_rate(rate):
+    return StepMetadata({"lr": rate}, {}).encode()
+
+
+def plan_for(versions, reduction=pb.REDUCTION_MEAN):
+    return pb.Plan(step=combine_steps([pb.Step(note=version) for version in versions]), reduction=reduction)
+
+
+def test_the_leader_relays_bytes_that_it_could_not_read():
+    assert plan_for([b"?", b"?"]).step == pb.Step(history={}, note=b"?")
+    assert [(p.metadata, p.votes) for p in plan_for([b"a", b"b", b"b"]).step.proposals] == [(b"a", 1), (b"b", 2)]
+
+
+def test_only_the_commonest_versions_are_relayed():
+    versions = [bytes([number]) for number in range(2 * limits.PROPOSALS)]
+    proposals = plan_for([*versions, versions[-1]]).step.proposals
+    assert [proposal.metadata for proposal in proposals] == [*versions[: limits.PROPOSALS - 1], versions[-1]]
+
+
+@pytest.mark.parametrize(
+    ("reduction", "versions", "chosen"),
+    [
+        pytest.param(pb.REDUCTION_MEAN, map(with_rate, [1, 2, 2]), 1, id="the first"),
+        pytest.param(pb.REDUCTION_MEAN, [b"?", *map(with_rate, [math.nan, 3, 2])], 3, id="the first that is valid"),
+        pytest.param(pb.REDUCTION_MEDIAN, map(with_rate, [1, 2, 2]), 2, id="the majority's"),
+    ],
+)
+def test_trainers_choose_what_a_leader_chooses_for_the_first_release(reduction, versions, chosen):
+    plan, newer = plan_for(versions, reduction), pb.Trainer(features=[METADATA_VOTE])
+
+    assert adapt_plan(plan, [newer, newer]).step.proposals
+    assert adapt_plan(plan, [newer, pb.Trainer()]) == with_metadata_chosen(plan)
+    assert with_metadata_chosen(plan).step == pb.Step(history={}, note=with_rate(chosen))
