@@ -100,6 +100,8 @@ class Node:
         me = self.peers.me
         if isinstance(self.role, Seeker) and greeting.callee == me.id:
             self.peers.forget_being_unreachable()  # this call got through
+        elif isinstance(self.role, Seeker) and self.role.exhausted and greeting.HasField("leadership"):
+            self._seek(hint=greeting.leadership.leader.address)  # a leader that its roster does not have
         answer = self._greeting_for("")
         if greeting.callee in ("", me.id):
             self._look_for_rival(greeting)

@@ -151,3 +151,17 @@ def test_trainers_outlive_their_server(world):
 
     finish(world, waiting, other.average(), within=1)
     assert (waiting.plan.round, waiting.names) == (2, ["s", "s-2"])
+
+
+def test_a_peer_that_was_found_unreachable_follows_a_new_leader_that_greets_it(world):
+    a, server = world.add("a"), world.add("s", join="a", standalone=True)
+    world.at_next("hello", lambda _: setattr(a, "dialable", False))
+    for machine in server, a:
+        world.start(machine)
+        world.run(5)
+    assert world.node_on(a).peers.me.reachability == pb.REACHABILITY_OUTBOUND_ONLY
+
+    world.kill(server)
+    a.dialable = True
+    world.start(server)
+    world.expect("one swarm", world.is_one_swarm, within=2)
