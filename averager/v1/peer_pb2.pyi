@@ -74,7 +74,7 @@ class StatusRequest(google.protobuf.message.Message):
 
     FORWARDED_FIELD_NUMBER: builtins.int
     forwarded: builtins.bool
-    """Set by a follower that asks its leader, so that the question cannot go in circles."""
+    """Set by a follower that asks its leader, so that it is not forwarded again."""
     def __init__(
         self,
         *,
@@ -172,7 +172,7 @@ class PeerStatus(google.protobuf.message.Message):
     share: builtins.float
     """The fraction that it reduced of the largest recent round."""
     saturated: builtins.bool
-    """Its link set that round's pace. Otherwise it may well be faster."""
+    """Its link was that round's bottleneck. Otherwise it may be faster."""
     def __init__(
         self,
         *,
@@ -237,7 +237,7 @@ class Status(google.protobuf.message.Message):
         """Empty while the peer has no leader."""
     @property
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Failure]:
-        """The latest last."""
+        """Oldest first."""
     asked: builtins.str
     """The id of the peer that was asked."""
     def __init__(

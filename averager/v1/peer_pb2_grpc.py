@@ -53,7 +53,7 @@ class PeerServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Greet(self, request, context):
-        """Exchanges protocol versions and leaders. Used to join, to find a successor and to dial back.
+        """Exchanges protocol versions and leaders. Used to join, to find a leader and to check reachability.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,7 +83,7 @@ class PeerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Give(self, request_iterator, context):
-        """Delivers the parcels for a wish that the callee passed on.
+        """Delivers the state chunks for a state request that the callee forwarded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

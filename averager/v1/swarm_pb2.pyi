@@ -27,7 +27,7 @@ class _Reachability:
 class _ReachabilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Reachability.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     REACHABILITY_UNCHECKED: _Reachability.ValueType  # 0
-    """The leader has not dialled back yet."""
+    """The leader has not dialled it yet."""
     REACHABILITY_REACHABLE: _Reachability.ValueType  # 1
     """The leader's call was answered."""
     REACHABILITY_OUTBOUND_ONLY: _Reachability.ValueType  # 2
@@ -37,7 +37,7 @@ class Reachability(_Reachability, metaclass=_ReachabilityEnumTypeWrapper):
     """Whether other peers can dial a peer."""
 
 REACHABILITY_UNCHECKED: Reachability.ValueType  # 0
-"""The leader has not dialled back yet."""
+"""The leader has not dialled it yet."""
 REACHABILITY_REACHABLE: Reachability.ValueType  # 1
 """The leader's call was answered."""
 REACHABILITY_OUTBOUND_ONLY: Reachability.ValueType  # 2
@@ -105,7 +105,7 @@ class _OfferStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     OFFER_STATE_PREPARING: _OfferState.ValueType  # 2
     """Its P phase is committed, and the trainer is computing Q."""
     OFFER_STATE_SKIPPING: _OfferState.ValueType  # 3
-    """The trainer has nothing usable: the next round is not to wait for it."""
+    """The trainer's tensors are not finite, so the next round must not wait for it."""
 
 class OfferState(_OfferState, metaclass=_OfferStateEnumTypeWrapper):
     """Where an offer stands at its peer."""
@@ -117,7 +117,7 @@ OFFER_STATE_PLANNED: OfferState.ValueType  # 1
 OFFER_STATE_PREPARING: OfferState.ValueType  # 2
 """Its P phase is committed, and the trainer is computing Q."""
 OFFER_STATE_SKIPPING: OfferState.ValueType  # 3
-"""The trainer has nothing usable: the next round is not to wait for it."""
+"""The trainer's tensors are not finite, so the next round must not wait for it."""
 global___OfferState = OfferState
 
 class _Stage:
@@ -194,7 +194,7 @@ global___Fault = Fault
 
 @typing_extensions.final
 class PeerInfo(google.protobuf.message.Message):
-    """One line of the roster."""
+    """One entry of the roster."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -217,7 +217,7 @@ class PeerInfo(google.protobuf.message.Message):
     bandwidth_mbps: builtins.float
     """The owner's hint; 0 without one."""
     reachability: global___Reachability.ValueType
-    """The leader's finding."""
+    """As the leader has found it."""
     unreachable_reason: builtins.str
     """Why the leader's call failed."""
     @property
@@ -269,7 +269,7 @@ global___Leadership = Leadership
 
 @typing_extensions.final
 class Revocation(google.protobuf.message.Message):
-    """The end of every invite that has this name. Anyone may pass it on, and only the secret can make one."""
+    """Revokes every invite that has this name. Anyone may forward one, and only a holder of the secret can sign one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -291,7 +291,7 @@ global___Revocation = Revocation
 
 @typing_extensions.final
 class Greeting(google.protobuf.message.Message):
-    """A peer's introduction, both as the question and as the answer."""
+    """A peer's introduction, used as both the request and the answer."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -311,14 +311,14 @@ class Greeting(google.protobuf.message.Message):
         """The sender. Unset when the caller is no peer."""
     @property
     def leadership(self) -> global___Leadership:
-        """The leader that it hears. Unset while it hears none."""
+        """Its leader. Unset while it has none, or that one is silent."""
     cannot_dial_you: builtins.bool
     """In an answer: the sender's own calls to the caller fail."""
     callee: builtins.str
-    """In a question: the id of the peer it is meant for, if it is meant for one."""
+    """In a request: the id of the peer it is meant for, if it is meant for one."""
     @property
     def revocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Revocation]:
-        """All that the sender knows. A caller whose invite is revoked is told that, the versions, and nothing else."""
+        """All that the sender knows. A caller whose invite is revoked gets only that revocation and the versions."""
     def __init__(
         self,
         *,
@@ -337,7 +337,7 @@ global___Greeting = Greeting
 
 @typing_extensions.final
 class Activity(google.protobuf.message.Message):
-    """A trainer's own account of its work, for status alone. Totals run from its start."""
+    """A trainer's own statistics, used only for status. Totals are counted from its start."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -361,7 +361,7 @@ class Activity(google.protobuf.message.Message):
     step: builtins.int
     """Its optimizer's swarm step, if it has an optimizer."""
     samples_per_second: builtins.float
-    """Its recent weight a second."""
+    """The weight that it has recently contributed per second."""
     bytes_sent: builtins.int
     """Total of what left its process."""
     encoded_bytes: builtins.int
@@ -425,7 +425,7 @@ class Trainer(google.protobuf.message.Message):
     paused: builtins.bool
     """Rounds are not to wait for it."""
     leaving: builtins.bool
-    """It has closed, and waits for the leader to take note."""
+    """It has closed, and waits for the leader to release it."""
     deserted_by: builtins.str
     """As last set by Standing."""
     @property
@@ -460,7 +460,7 @@ global___Trainer = Trainer
 
 @typing_extensions.final
 class Offer(google.protobuf.message.Message):
-    """A trainer's wish to contribute to the next round of a key. (trainer, serial) identifies a contribution."""
+    """A trainer is ready to contribute to the next round of a key. (trainer, serial) identifies a contribution."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -508,7 +508,7 @@ class Offer(google.protobuf.message.Message):
     exact_values: builtins.int
     """This many values at the vector's end travel as float32, whatever the codec."""
     terms: builtins.str
-    """Settings that must be equal across a round, in words."""
+    """An optimizer's settings that must be equal across a round, as text."""
     @property
     def step(self) -> averager.v1.training_pb2.Step:
         """Set when the round is an optimizer's step."""
@@ -666,7 +666,7 @@ class Plan(google.protobuf.message.Message):
     def step(self) -> averager.v1.training_pb2.Step:
         """The offers' steps, combined."""
     reduction: global___Reduction.ValueType
-    """As offered. Except for the mean, each trainer's values travel apart."""
+    """As offered. Except for the mean, each trainer is a separate upload."""
     def __init__(
         self,
         *,
@@ -720,7 +720,7 @@ global___Flow = Flow
 
 @typing_extensions.final
 class Progress(google.protobuf.message.Message):
-    """A peer's account of an attempt that has no verdict yet."""
+    """A peer's progress in an attempt that has no verdict yet."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -749,7 +749,7 @@ class Progress(google.protobuf.message.Message):
     """If it failed on such a mean: whose."""
     @property
     def norms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """With REDUCTION_CLIPPED, once this peer's share is reduced: the norm there of each contribution that has weight."""
+        """With REDUCTION_CLIPPED, once this peer's share is reduced: the norm within it of each weighted contribution."""
     def __init__(
         self,
         *,
@@ -806,7 +806,7 @@ global___Report = Report
 
 @typing_extensions.final
 class Counted(google.protobuf.message.Message):
-    """The last contribution of one trainer to one key that a committed attempt held."""
+    """A ledger entry: the last contribution of one trainer to one key that a committed attempt held."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -827,7 +827,7 @@ class Counted(google.protobuf.message.Message):
     round: builtins.int
     """Its round's number."""
     p_phase: builtins.bool
-    """A P phase, which counts nothing, has an entry of its own."""
+    """The attempt was a P phase. That counts no contribution, so it has a separate entry."""
     def __init__(
         self,
         *,
@@ -983,7 +983,7 @@ global___Roster = Roster
 
 @typing_extensions.final
 class Standing(google.protobuf.message.Message):
-    """The leader's word on a trainer."""
+    """What the leader has decided about a trainer."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1002,10 +1002,10 @@ class Standing(google.protobuf.message.Message):
     deserted_by: builtins.str
     """Whose clean departure left the run short of trainers; empty while it is not."""
     released: builtins.bool
-    """Its own departure is noted."""
+    """The leader has recorded its departure, so it may go."""
     @property
     def tally(self) -> averager.v1.training_pb2.Tally:
-        """Where its optimizer stands, if it has one."""
+        """Its optimizer's head status, if it has an optimizer."""
     def __init__(
         self,
         *,
@@ -1168,7 +1168,7 @@ class Order(google.protobuf.message.Message):
         """Last: the sender is shutting down."""
     @property
     def wish(self) -> averager.v1.training_pb2.Wish:
-        """Pass this to the donor, and its parcels to the leader's Give."""
+        """Pass this state request to the donor, and the answer to the leader's Give."""
     rejection: builtins.str
     """First and last: the swarm has no room for this peer, in words."""
     def __init__(

@@ -68,7 +68,7 @@ class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """The n × rank factor, in row-major order."""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
-    """What stands for a tensor on the wire. With PowerSGD the tensor is an m × n matrix, m its first dimension."""
+    """The form in which a tensor is sent. With PowerSGD the tensor is an m × n matrix, m its first dimension."""
 
 KIND_DENSE: Kind.ValueType  # 0
 """Every value, in row-major order."""
@@ -119,7 +119,7 @@ global___TensorSpec = TensorSpec
 
 @typing_extensions.final
 class ManifestPage(google.protobuf.message.Message):
-    """Part of a manifest, so that no message outgrows gRPC's limit."""
+    """Part of a manifest, so that no message exceeds gRPC's limit."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

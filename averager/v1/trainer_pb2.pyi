@@ -34,7 +34,7 @@ class Publication(google.protobuf.message.Message):
     def training(self) -> averager.v1.training_pb2.Training:
         """Replaces the last."""
     confirm: builtins.bool
-    """Whether to wait for the leader's tally of it, or to answer with the last one."""
+    """Whether to wait for the leader's head status for it, or to answer with the last one."""
     def __init__(
         self,
         *,
@@ -157,7 +157,7 @@ class Answer(google.protobuf.message.Message):
         """The same bytes that every other trainer gets."""
     @property
     def welcome(self) -> averager.v1.swarm_pb2.Heartbeat:
-        """There is room for the upload. A status that refuses one may be lost once it has begun."""
+        """There is room for the upload. Sent first, since gRPC may lose an error during an upload."""
     def __init__(
         self,
         *,
@@ -240,7 +240,7 @@ global___Withdrawal = Withdrawal
 
 @typing_extensions.final
 class Settlement(google.protobuf.message.Message):
-    """The fate of a withdrawn contribution."""
+    """The outcome of a withdrawn contribution."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -92,14 +92,14 @@ class TrainerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Publish(self, request, context):
-        """Advertises an optimizer's progress, and tells where it stands.
+        """Advertises an optimizer's progress, and returns its head status.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def NextWish(self, request, context):
-        """Waits until another trainer wants to catch up from this one. The parcels go to PeerService.Give.
+        """Waits until another trainer wants to catch up from this one. The state chunks go to PeerService.Give.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

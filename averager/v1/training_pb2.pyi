@@ -66,7 +66,7 @@ class Training(google.protobuf.message.Message):
     target_batch_size: builtins.int
     """Samples that make a step; 0 if the trainers decide."""
     returning: builtins.bool
-    """It has nearly caught up, so the next step is to wait for it."""
+    """It has nearly caught up, so the next step should wait for it."""
     def __init__(
         self,
         *,
@@ -94,14 +94,14 @@ class Step(google.protobuf.message.Message):
     PROPOSALS_FIELD_NUMBER: builtins.int
     @property
     def history(self) -> global___History:
-        """What the step follows."""
+        """The history before the step."""
     note: builtins.bytes
-    """Its metadata: hyper-parameters and sketches. A plan has one contributor's, or `proposals`."""
+    """Step metadata: hyper-parameters and sketches. A plan has one trainer's, or `proposals`."""
     unused: builtins.bytes
     """A little-endian bit for each tensor that has no gradient. A plan has their AND."""
     @property
     def proposals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proposal]:
-        """In a plan whose contributors' metadata differ: the trainers choose among these. Needs the feature "metadata-vote"."""
+        """In a plan, if the offers' metadata differ: the trainers choose among these. Needs the feature "metadata-vote"."""
     def __init__(
         self,
         *,
@@ -126,7 +126,7 @@ class Proposal(google.protobuf.message.Message):
     metadata: builtins.bytes
     """As in Step.note."""
     votes: builtins.int
-    """How many contributors offered these very bytes."""
+    """How many trainers offered exactly these bytes."""
     def __init__(
         self,
         *,
@@ -165,7 +165,7 @@ global___Donor = Donor
 
 @typing_extensions.final
 class Tally(google.protobuf.message.Message):
-    """The leader's answer to an advertisement."""
+    """A head status: the leader's answer to an advertisement."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -179,7 +179,7 @@ class Tally(google.protobuf.message.Message):
     history_id: builtins.bytes
     """The trainer's history that this is about."""
     due: builtins.bool
-    """The run has seen its target batch size or, without one, has enough offers."""
+    """A step is due: the run has its target batch size or, without one, enough offers."""
     @property
     def head(self) -> global___History:
         """Set if the trainer is behind."""
@@ -202,7 +202,7 @@ global___Tally = Tally
 
 @typing_extensions.final
 class Wish(google.protobuf.message.Message):
-    """A request to catch up."""
+    """A state request: it asks a donor for what a trainer needs to catch up."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -213,20 +213,20 @@ class Wish(google.protobuf.message.Message):
     VIA_LEADER_FIELD_NUMBER: builtins.int
     HOPS_FIELD_NUMBER: builtins.int
     ticket: builtins.str
-    """Random."""
+    """Random. It matches a Give stream to this request."""
     @property
     def donor(self) -> global___Donor:
         """Who is asked."""
     @property
     def since(self) -> global___History:
-        """What the asker has."""
+        """The history of the trainer that asks."""
     @property
     def head(self) -> global___History:
-        """What the donor is known to have reached, or to be about to."""
+        """The history that the donor has reached, or is about to reach."""
     via_leader: builtins.bool
     """The donor's peer could not be dialled."""
     hops: builtins.int
-    """Peers that have passed it on."""
+    """How many peers have forwarded it."""
     def __init__(
         self,
         *,
@@ -244,7 +244,7 @@ global___Wish = Wish
 
 @typing_extensions.final
 class Parcel(google.protobuf.message.Message):
-    """Part of a donor's answer: documents, as docs/protocol.md describes them."""
+    """A state chunk: part of a donor's answer, which is a sequence of documents, as docs/protocol.md describes them."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -253,7 +253,7 @@ class Parcel(google.protobuf.message.Message):
     ticket: builtins.str
     """In the first message of Give."""
     data: builtins.bytes
-    """The next bytes. Empty is a sign of life."""
+    """The next bytes. An empty chunk is a keep-alive."""
     def __init__(
         self,
         *,
