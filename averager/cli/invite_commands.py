@@ -10,7 +10,7 @@ from averager.cli.status_command import TIMEOUT_SECONDS, fetch_report, require_a
 from averager.config.address import Address
 from averager.errors import ConfigError, PeerError
 from averager.identity import fold, is_invite, new_id
-from averager.monitor.report import Report
+from averager.monitor.report import StatusReport
 from averager.security.access import authority_of
 from averager.security.credentials import NEVER
 from averager.security.invites import write_invite
@@ -32,8 +32,8 @@ def print_invite(name: str, expires: str | None, secret: str | None) -> None:
     name = parse_invite_name(name)
     until = NEVER if expires is None else datetime.datetime.now(datetime.UTC) + parse_duration(expires)
     token = write_invite(authority_of(secret, "make invites").invite(name, until))
-    term = "does not expire" if expires is None else f"expires on {until:%Y-%m-%d at %H:%M} UTC"
-    print(f"This invite for {name!r} {term}. Send it privately: they set AVERAGER_SECRET to it.", file=sys.stderr)
+    validity = "does not expire" if expires is None else f"expires on {until:%Y-%m-%d at %H:%M} UTC"
+    print(f"This invite for {name!r} {validity}. Send it privately: they set AVERAGER_SECRET to it.", file=sys.stderr)
     print(token)
 
 
@@ -45,7 +45,7 @@ def revoke_invite(name: str, address: Address, secret: str | None) -> None:
     print(f"Revoked {revocation.name!r}. {_effect_on(before, revocation.name)}")
 
 
-def _effect_on(report: Report, name: str) -> str:
+def _effect_on(report: StatusReport, name: str) -> str:
     peers = [fold(peer.invite) for peer in report.peers if peer.invite]
     trainers = [fold(trainer.invite) for trainer in report.trainers if trainer.invite]
     if name not in peers + trainers:
@@ -53,7 +53,7 @@ def _effect_on(report: Report, name: str) -> str:
     return f"That removes {counted(peers.count(name), 'peer')} and {counted(trainers.count(name), 'trainer')}."
 
 
-async def _spread(dialer: Dialer, address: str, revocation: pb.Revocation) -> Report:
+async def _spread(dialer: Dialer, address: str, revocation: pb.Revocation) -> StatusReport:
     """Peers pass it on through their leader, but that may be the very volunteer. So each one is told directly too."""
     report, greeting, turn = await fetch_report(dialer, address), bare_greeting(), asyncio.Semaphore(_TOLD_AT_ONCE)
     greeting.revocations.append(revocation)

@@ -11,11 +11,10 @@ from averager.cli.logs import start_logging
 from averager.config.address import DEFAULT_PORT, Address, parse_address
 from averager.config.settings import ServeSettings
 from averager.config.sources import variable_warnings
-from averager.monitor import web
 from averager.monitor.site import monitoring
 from averager.security.access import invite_in
 from averager.tasks import new_event_loop
-from averager.transport.interfaces import check_port
+from averager.transport.interfaces import bind
 
 logger = logging.getLogger("averager")
 
@@ -32,7 +31,7 @@ async def _serve(settings: ServeSettings) -> None:
     stop = _stop_on_signals()  # before the slow imports, so that an early signal ends it cleanly too
     invite_in(settings.secret)  # the peer checks both too, but only after seconds of importing
     if settings.listen:
-        check_port(settings.listen)
+        bind(settings.listen).close()
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind_http(settings.http)) if settings.http else None
 
@@ -65,7 +64,7 @@ def _stop_on_signals() -> asyncio.Event:
 
 
 def bind_http(address: Address) -> socket.socket:
-    listener = web.bind(address)
+    listener = bind(address, "http")
     if not address.is_loopback:
         logger.warning("The dashboard needs no secret: anyone who reaches %s sees the swarm's status.", address)
     return listener

@@ -14,13 +14,13 @@ from averager.config.address import Address
 from averager.errors import AuthError, AveragerError, PeerError
 from averager.identity import new_id
 from averager.monitor.overview import overview_of
-from averager.monitor.report import Report, read_status
+from averager.monitor.report import StatusReport, read_status
 from averager.monitor.terminal import render
 from averager.security.access import credentials_for
 from averager.tasks import new_event_loop
 from averager.text import printable
 from averager.transport.dialer import Dialer
-from averager.transport.streams import StreamClosed, unary
+from averager.transport.streams import StreamClosed, ask_status
 from averager.wire import pb
 from averager.wire.greetings import Cause, DialFailure, GreetingResult
 
@@ -35,7 +35,7 @@ _STEPS = {
     Cause.INVITE: "invite",
 }
 
-Show = Callable[[Report | AveragerError], None]
+Show = Callable[[StatusReport | AveragerError], None]
 
 
 def show_status(address: Address, secret: str | None, *, as_json: bool, watch: bool) -> None:
@@ -51,13 +51,11 @@ def show_status(address: Address, secret: str | None, *, as_json: bool, watch: b
             console.print(_picture(runner.run(fetch_report(dialer, str(address)))))
 
 
-async def fetch_report(dialer: Dialer, address: str) -> Report:
+async def fetch_report(dialer: Dialer, address: str) -> StatusReport:
     answer = require_answer(await dialer.greet(address, None, TIMEOUT_SECONDS), address)
     try:
         async with dialer.channel(address, answer.peer.id) as channel:
-            return read_status(
-                await unary(channel, "PeerService/GetStatus", pb.StatusRequest(), pb.Status, TIMEOUT_SECONDS)
-            )
+            return read_status(await ask_status(channel, TIMEOUT_SECONDS))
     except StreamClosed as error:
         raise PeerError(f"The peer at {address} answered, but gave no status: {error}.") from None
 
@@ -89,12 +87,12 @@ def _display(console: Console, as_json: bool) -> Iterator[Show]:
         yield lambda outcome: console.print(_picture(outcome), "")
 
 
-def _print_json_line(outcome: Report | AveragerError) -> None:
-    if isinstance(outcome, Report):
+def _print_json_line(outcome: StatusReport | AveragerError) -> None:
+    if isinstance(outcome, StatusReport):
         print(json.dumps(outcome.as_dict()), flush=True)
     else:
         print(printable(str(outcome)), file=sys.stderr)
 
 
-def _picture(outcome: Report | AveragerError) -> RenderableType:
-    return render(overview_of(outcome)) if isinstance(outcome, Report) else Text(printable(str(outcome)), "red")
+def _picture(outcome: StatusReport | AveragerError) -> RenderableType:
+    return render(overview_of(outcome)) if isinstance(outcome, StatusReport) else Text(printable(str(outcome)), "red")

@@ -54,9 +54,8 @@ def parse_compression(setting: object) -> Compression:
 
 def parse_reduction(setting: object, compression: Compression) -> pb.Reduction.ValueType:
     if (word := str(setting).strip().lower()) not in _REDUCTIONS:
-        raise ConfigError(
-            f"Unknown reduction {setting!r}.{suggest(word, _REDUCTIONS)} Expected mean, clipped or median."
-        )
+        hint = suggest(word, _REDUCTIONS)
+        raise ConfigError(f"Unknown reduction {setting!r}.{hint} Expected mean, clipped or median.")
     if word == "median" and compression.rank:
         raise ConfigError("A median of PowerSGD's factors means nothing. Use reduction='clipped', or a dense codec.")
     return _REDUCTIONS[word]

@@ -12,17 +12,10 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, PlainValidator, ValidationError
 
 from averager import limits
+from averager.config import values
 from averager.config.address import Address, parse_address, parse_advertised, parse_join
 from averager.config.secret import parse_secret
-from averager.config.values import (
-    parse_choice,
-    parse_name,
-    parse_number,
-    parse_path,
-    parse_size,
-    parse_switch,
-    variable,
-)
+from averager.config.values import parse_choice, parse_name, parse_number, parse_path, parse_size, parse_switch
 from averager.errors import ConfigError
 
 DEFAULT_SILENCE_SECONDS = 5.0
@@ -76,10 +69,10 @@ class PeerSettings(BaseModel, frozen=True, extra="forbid"):
     secret: str | None = Field(None, repr=False)
 
     @classmethod
-    def parse(cls, values: Mapping[str, object], source_of: Callable[[str], object] | None = None) -> Self:
+    def parse(cls, given: Mapping[str, object], source_of: Callable[[str], object] | None = None) -> Self:
         """Checks each value by itself. `source_of` tells where a setting came from, for the error."""
         try:
-            return cls.model_validate(without_none(values))
+            return cls.model_validate(without_none(given))
         except ValidationError as failure:
             first = failure.errors()[0]
         source = f"{source_of(str(first['loc'][0]))}: " if source_of else ""
@@ -88,7 +81,7 @@ class PeerSettings(BaseModel, frozen=True, extra="forbid"):
     @classmethod
     def of(cls, **given: object) -> Self:
         """Fills in what this machine and the environment give, and checks that the settings fit together."""
-        defaults = {"name": socket.gethostname(), "silence": variable("AVERAGER_SILENCE")}
+        defaults = {"name": socket.gethostname(), "silence": values.variable("AVERAGER_SILENCE")}
         settings = cls.parse(defaults | without_none(given) | {"secret": parse_secret(given.get("secret"))})
         if settings.outbound_only and (settings.listen or settings.advertise):
             raise ConfigError("An outbound-only peer has no address: drop listen and advertise, or outbound_only.")
@@ -122,5 +115,5 @@ class ServeSettings(PeerSettings, frozen=True):
 OPTIONS = {name: field for name, field in ServeSettings.model_fields.items() if field.description}
 
 
-def without_none(values: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in values.items() if value is not None}
+def without_none(given: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in given.items() if value is not None}

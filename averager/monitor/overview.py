@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from averager.monitor.report import PeerReport, Report, RunReport, TrainerReport
+from averager.monitor.report import PeerReport, RunReport, StatusReport, TrainerReport
 from averager.text import counted, duration, list_names, number, percent, printable, size
 
 _UNKNOWN = "-"
@@ -62,7 +62,7 @@ _PEER_COLUMNS = (
 _FAILURE_COLUMNS = (Column("Ago", numeric=True), Column("Reason"))
 
 
-def overview_of(report: Report) -> Overview:
+def overview_of(report: StatusReport) -> Overview:
     sections = [*(_run_section(name, run) for name, run in report.runs.items()), _peer_section(report)]
     if report.failures:
         sections.append(_failure_section(report))
@@ -70,7 +70,7 @@ def overview_of(report: Report) -> Overview:
     return Overview(_headline(report), report.leader is not None, troubles, sections)
 
 
-def _headline(report: Report) -> str:
+def _headline(report: StatusReport) -> str:
     leader = next((peer for peer in report.peers if peer.id == report.leader), None)
     if leader is None:
         return "No leader just now: this is only what one peer knows"
@@ -87,10 +87,9 @@ def _run_section(name: str, run: RunReport) -> Section:
 
 
 def _trainer_row(trainer: TrainerReport, run: RunReport) -> list[Cell]:
+    tags = _tags(invited=trainer.invite, paused=trainer.paused, clipped=trainer.clipped)
     return [
-        Cell(
-            printable(trainer.name), tag=_tags(invited=trainer.invite, paused=trainer.paused, clipped=trainer.clipped)
-        ),
+        Cell(printable(trainer.name), tag=tags),
         Cell(", ".join(trainer.dtypes) or _UNKNOWN),
         Cell(printable(trainer.compression or _UNKNOWN)),
         Cell(_UNKNOWN if trainer.step is None else f"{trainer.step:,}"),
@@ -131,7 +130,7 @@ def _clippings(run: RunReport) -> list[str]:
     return [f"{t.name!r} was clipped in {counted(t.clipped_rounds, 'round')}" for t in run.trainers if t.clipped_rounds]
 
 
-def _peer_section(report: Report) -> Section:
+def _peer_section(report: StatusReport) -> Section:
     reachable = sum(not peer.outbound_only for peer in report.peers)
     notes = [
         f"{peer.name!r} is outbound-only: {printable(peer.unreachable_reason)}"
@@ -142,7 +141,7 @@ def _peer_section(report: Report) -> Section:
     return Section("Peers", f"{reachable} of {len(report.peers)} reachable", _PEER_COLUMNS, rows, notes)
 
 
-def _peer_row(peer: PeerReport, report: Report) -> list[Cell]:
+def _peer_row(peer: PeerReport, report: StatusReport) -> list[Cell]:
     hosted = ", ".join(trainer.name for trainer in report.trainers if trainer.peer == peer.id)
     return [
         Cell(printable(peer.name), tag=_tags(invited=peer.invite, leader=peer.id == report.leader)),
@@ -159,9 +158,6 @@ def _link(peer: PeerReport) -> Cell:
     return Cell(number(peer.declared_mbps), tag="declared") if peer.declared_mbps else Cell(_UNKNOWN)
 
 
-def _failure_section(report: Report) -> Section:
-    rows = [
-        [Cell(duration(round(failure.age_seconds))), Cell(printable(failure.reason))]
-        for failure in reversed(report.failures)
-    ]
+def _failure_section(report: StatusReport) -> Section:
+    rows = [[Cell(duration(round(f.age_seconds))), Cell(printable(f.reason))] for f in reversed(report.failures)]
     return Section("Recent failures", "the latest first", _FAILURE_COLUMNS, rows, [])

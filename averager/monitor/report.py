@@ -72,7 +72,7 @@ class FailureReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class StatusReport:
     version: int
     asked: str
     leader: str | None
@@ -90,15 +90,11 @@ class Report:
         return dataclasses.asdict(self)
 
 
-def status_report(status: pb.Status) -> dict[str, Any]:
-    return read_status(status).as_dict()
-
-
-def read_status(status: pb.Status) -> Report:
+def read_status(status: pb.Status) -> StatusReport:
     leadership = status.roster.leadership
     links = {link.id: link for link in status.peers}
     run_names = sorted({line.trainer.run for line in status.trainers})
-    return Report(
+    return StatusReport(
         version=VERSION,
         asked=status.asked,
         leader=leadership.leader.id or None,

@@ -15,7 +15,7 @@ from importlib import resources
 
 from averager.monitor import metrics, web
 from averager.monitor.overview import overview_of
-from averager.monitor.report import Report, read_status
+from averager.monitor.report import StatusReport, read_status
 from averager.monitor.trends import Trends
 from averager.monitor.web import Page
 from averager.tasks import OnFailure, Tasks
@@ -41,7 +41,7 @@ class Site:
             body = (resources.files("averager.monitor") / "static" / name).read_bytes()
             self.routes[path] = functools.partial(Page, body, f"{content_type}; charset=utf-8")
 
-    def show(self, report: Report, now: float) -> None:
+    def show(self, report: StatusReport, now: float) -> None:
         self._trends.record(report, now)
         pages: dict[str, Callable[[], Page]] = {
             "/metrics": lambda: Page(metrics.exposition(report), metrics.CONTENT_TYPE),

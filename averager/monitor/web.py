@@ -12,10 +12,6 @@ from typing import NamedTuple
 
 import h11
 
-from averager.config.address import Address
-from averager.errors import ConfigError
-from averager.transport.interfaces import check_port
-
 MOST_CONNECTIONS = 64
 DEADLINE_SECONDS = 10.0
 _LONGEST_REQUEST_BYTES = 2**15  # browsers send along the cookies of everything else on localhost
@@ -42,27 +38,18 @@ class Page(NamedTuple):
 Routes = Mapping[str, Callable[[], Page]]
 
 
-def bind(address: Address) -> socket.socket:
-    try:
-        check_port(address)
-    except ConfigError as error:
-        raise ConfigError(f"http: {error}") from None
-    family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(target, family=family, dualstack_ipv6=address.host == "::")
-
-
 @asynccontextmanager
 async def serving(listener: socket.socket, routes: Routes) -> AsyncIterator[None]:
-    visits = _Visits(routes)
-    server = await asyncio.start_server(visits.serve, sock=listener)
+    connections = _Connections(routes)
+    server = await asyncio.start_server(connections.serve, sock=listener)
     try:
         yield
     finally:
         server.close()
-        await visits.end()
+        await connections.end()
 
 
-class _Visits:
+class _Connections:
     def __init__(self, routes: Routes) -> None:
         self._routes = routes
         self._open: dict[asyncio.StreamWriter, asyncio.Event] = {}  # the oldest first, and when each has ended
@@ -76,7 +63,7 @@ class _Visits:
         try:
             with suppress(OSError):  # TimeoutError is one
                 async with asyncio.timeout(DEADLINE_SECONDS):
-                    await self._converse(reader, writer)
+                    await self._respond(reader, writer)
         finally:
             self._open.pop(writer, None)
             writer.transport.abort()
@@ -87,7 +74,7 @@ class _Visits:
             writer.transport.abort()
             await ended.wait()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _respond(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection, wants_body = h11.Connection(h11.SERVER, _LONGEST_REQUEST_BYTES), True
         try:
             while (request := connection.next_event()) is h11.NEED_DATA:

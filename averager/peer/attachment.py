@@ -122,7 +122,7 @@ class LocalAttachment:
         self._rounds.withdraw_all(self.trainer.id)
         with self._driver.input() as node:
             self._member.depart(self.trainer.id)
-        await self._driver.stepped.until(lambda: not self._is_hosted or node.is_stranded, LINGER_SECONDS)
+        await self._driver.updated.until(lambda: not self._is_hosted or node.is_stranded, LINGER_SECONDS)
         self.drop()
 
     def drop(self) -> None:
@@ -142,6 +142,6 @@ class LocalAttachment:
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Waits for the leader's answer, for as long as one can come."""
         node = self._driver.node
-        await self._driver.stepped.until(lambda: not self.is_attached or node.exclusion or condition())
+        await self._driver.updated.until(lambda: not self.is_attached or node.exclusion or condition())
         if node.exclusion:
             raise error_for(node.exclusion)

@@ -21,7 +21,7 @@ from averager.swarm.status import status_of
 from averager.tasks import Signal, Tasks
 from averager.text import sentence
 from averager.transport.dialer import Dialer
-from averager.transport.streams import REFUSALS, Call, Stream, StreamClosed, unary
+from averager.transport.streams import REFUSALS, Call, Stream, StreamClosed, ask_status
 from averager.wire import pb
 from averager.wire.checks import parse
 
@@ -60,7 +60,7 @@ class Driver:
     def __init__(self, node: Node, dialer: Dialer) -> None:
         self.node, self.dialer = node, dialer
         self.tasks = Tasks(self.halt)
-        self.stepped = Signal()
+        self.updated = Signal()
         self.handlers: dict[type[Effect], Callable[[Any], None]] = {}  # for the effects that are not its own
         self.on_halt: Callable[[], None] = lambda: None
         self._queues: dict[StreamId, _SendQueue] = {}
@@ -68,28 +68,25 @@ class Driver:
         self._greetings, self._dialled = Tasks(self.halt), Tasks(self.halt)
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
-        self._is_step_due = self._is_halted = False
+        self._is_update_due = self._is_halted = False
 
     @contextmanager
     def input(self, *, batched: bool = False) -> Iterator[Node]:
-        """Inputs to the node go inside this, and a step follows. Batched ones share a step, a moment later.
+        """Inputs to the node go inside this, and an update follows. Batched ones share an update, a moment later.
 
         Messages that every peer may send at once are batched, and so is any input from an effect's handler.
         """
         if not batched:
-            self._step_if_due()  # else this input could overtake the effects of earlier ones
-        try:
+            self._update_if_due()  # else this input could overtake the effects of earlier ones
+        with self._halting_on_error():
             self.node.advance(time.monotonic())
+        with self._halting_on_error(passing=ProtocolError):
             yield self.node
-        except ProtocolError:
-            raise
-        except Exception as error:
-            self.halt(error)  # whoever gave the input goes on, and finds the node excluded
-        was_due, self._is_step_due = self._is_step_due, True
+        was_due, self._is_update_due = self._is_update_due, True
         if not batched:
-            self._step_if_due()
+            self._update_if_due()
         elif not was_due:
-            asyncio.get_running_loop().call_soon(self._step_if_due)
+            asyncio.get_running_loop().call_soon(self._update_if_due)
 
     def tick(self) -> None:
         self._timer = None
@@ -102,7 +99,7 @@ class Driver:
             self.node.halt(sentence(report_crash("the peer", error)))
             for queue in self._queues.values():
                 queue.close()
-            self.stepped.notify()
+            self.updated.notify()
             self.on_halt()
 
     async def serve_follower(self, stream: Stream, hello: pb.Notice) -> None:
@@ -116,10 +113,9 @@ class Driver:
         """Only the leader knows the whole swarm, so a follower asks there."""
         node, role, status = self.node, self.node.role, None
         if isinstance(role, Follower) and role.leadership and not forwarded:
-            request, seconds = pb.StatusRequest(forwarded=not role.is_tunnelled), node.clock.silence_seconds / 2
             with suppress(StreamClosed):
                 async with self.dialer.channel(role.address, role.next_hop) as channel:
-                    status = await unary(channel, "PeerService/GetStatus", request, pb.Status, seconds)
+                    status = await ask_status(channel, node.clock.silence_seconds / 2, forwarded=not role.is_tunnelled)
         status = status or status_of(node)
         status.asked, status.troubles[:] = node.peers.me.id, node.troubles()
         return status
@@ -132,16 +128,23 @@ class Driver:
         await self._greetings.finish(0)
         await self._dialled.finish(2 * _FLUSH_SECONDS)
 
-    def _step_if_due(self) -> None:
-        is_due, self._is_step_due = self._is_step_due, False
+    @contextmanager
+    def _halting_on_error(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        try:
+            yield
+        except passing:
+            raise
+        except Exception as error:
+            self.halt(error)  # the caller goes on, and finds the node excluded
+
+    def _update_if_due(self) -> None:
+        is_due, self._is_update_due = self._is_update_due, False
         if is_due and not self._is_halted:
-            try:
-                for effect in self.node.step():
+            with self._halting_on_error():
+                for effect in self.node.update():
                     self._perform(effect)
-            except Exception as error:
-                self.halt(error)
             self._set_timer()
-            self.stepped.notify()
+            self.updated.notify()
 
     def _set_timer(self) -> None:
         if self._timer and (self.node.role is None or self.node.clock.deadline < self._timer_due):

@@ -73,7 +73,7 @@ class Peer:
     async def run_until(self, stop: asyncio.Event) -> None:
         """Raises the reason if the peer is excluded from its swarm first, or fails."""
         node = self.driver.node
-        excluded = asyncio.create_task(self.driver.stepped.until(lambda: node.exclusion))
+        excluded = asyncio.create_task(self.driver.updated.until(lambda: node.exclusion))
         excluded.add_done_callback(lambda _: stop.set())
         await stop.wait()
         excluded.cancel()
@@ -85,7 +85,7 @@ class Peer:
         with self.driver.input() as node:
             node.member.leave()
         await asyncio.gather(
-            self.driver.stepped.until(lambda: node.member.is_idle or node.is_stranded, LINGER_SECONDS),
+            self.driver.updated.until(lambda: node.member.is_idle or node.is_stranded, LINGER_SECONDS),
             *(attachment.close(clean=clean) for attachment in own),
         )
         if node.exclusion and node.peers.me.standalone:
@@ -104,9 +104,9 @@ class Peer:
             self._files.save(revocation)
 
     async def _leave_on_expiry(self, credentials: Credentials) -> None:
-        """It checks at each step, since a timer does not count the time that a machine sleeps."""
+        """It checks at each update, since a timer does not count the time that a machine sleeps."""
         node = self.driver.node
-        await self.driver.stepped.until(lambda: node.role is None or credentials.why_expired() is not None)
+        await self.driver.updated.until(lambda: node.role is None or credentials.why_expired() is not None)
         if node.role is not None:
             with self.driver.input():
                 node.exclude(pb.FAULT_AUTH, credentials.expiry_reason())

@@ -12,7 +12,7 @@ from averager.exchange.meter import FlowMeter
 from averager.exchange.reducer import AttemptOver, Reducer
 from averager.peer.driver import Driver
 from averager.tasks import Spawn, wait_briefly
-from averager.transport.frames import Frame, pack
+from averager.transport.frames import pack, unpack
 from averager.transport.streams import Call, Stream, StreamClosed
 from averager.wire import pb
 from averager.wire.greetings import DialFailure, bare_greeting
@@ -78,8 +78,8 @@ class RemoteLane(Lane):
             raise LaneBroken(str(error)) from None
         if data is None:
             raise LaneBroken("the stream ended early")
-        frame = Frame(pb.Chunk, data)
-        return frame.chunk(), frame.message.ready_seconds
+        chunk, message = unpack(pb.Chunk, data)
+        return chunk, message.ready_seconds
 
     def close(self) -> None:
         self._closed.set()
@@ -117,7 +117,7 @@ async def _read_uploads(stream: Stream, reducer: Reducer, sender: str, expected:
                     return
                 raise ProtocolError(f"the upload ended after {index} of {expected} chunks")
             meter.arrived()
-            await reducer.add(sender, Frame(pb.Upload, data).chunk())
+            await reducer.add(sender, unpack(pb.Upload, data)[0])
     except (StreamClosed, AttemptOver):
         pass
     except ProtocolError as error:

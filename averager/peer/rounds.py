@@ -77,7 +77,7 @@ class Rounds:
     async def serve_lane(self, stream: Stream, header: pb.UploadHeader) -> None:
         """A sender may hear of a plan before its reducer does, so this waits for the plan."""
         attempt, seconds = header.attempt, 2 * self._node.clock.silence_seconds
-        await self._driver.stepped.until(lambda: attempt in self._exchanges or attempt in self._ended, seconds)
+        await self._driver.updated.until(lambda: attempt in self._exchanges or attempt in self._ended, seconds)
         if (exchange := self._exchanges.get(attempt)) is None or exchange.reducer is None:
             raise AttemptOver
         await serve_lane(stream, exchange.reducer, header.sender, self._spawner_for(exchange.plan))
@@ -120,7 +120,7 @@ class Rounds:
         if progress.reducer not in ("", self._node.peers.me.id) and not progress.bad_sender:
             progress.reason = f"the link to {self._node.peers.name_of(progress.reducer)} failed: {progress.reason}"
             self._connections.drop(progress.reducer)
-        with self._driver.input() if progress.stage or progress.norms else nullcontext():  # flows alone need no step
+        with self._driver.input() if progress.stage or progress.norms else nullcontext():  # flows alone need no update
             self._node.member.on_progress(progress)
 
     def _spawner_for(self, plan: pb.Plan) -> Spawn:

@@ -20,15 +20,7 @@ from averager.tasks import Silence
 from averager.transport.frames import pack
 from averager.transport.receiving import receive_manifest, receive_values
 from averager.transport.streams import Stream, StreamClosed
-from averager.wire import pb
-from averager.wire.checks import (
-    check_activity,
-    check_attaching_trainer,
-    check_key,
-    check_ledger,
-    check_offer,
-    check_training,
-)
+from averager.wire import checks, pb
 from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 from averager.wire.phases import is_last
 
@@ -83,8 +75,8 @@ class TrainerService:
     async def Attach(self, stream: Stream, caller: Caller) -> None:
         first, me = await stream.expect(pb.Presence), self._driver.node.peers.me
         caller.require_to_be(first.trainer.id)
-        check_attaching_trainer(first.trainer)
-        check_ledger(first.ledger)
+        checks.check_attaching_trainer(first.trainer)
+        checks.check_ledger(first.ledger)
         if not may_speak_for(me.id, first.trainer.id):
             raise AuthError(f"it runs on the invite for {invite_of(me.id)!r}, and hosts only trainers that do too")
         if len({first.trainer.id, *self._driver.node.member.trainers}) > limits.TRAINERS_A_PEER:
@@ -96,7 +88,7 @@ class TrainerService:
         offer = (await stream.expect(pb.Submission)).offer
         attachment = self._find(caller, offer.trainer)
         offer.state = pb.OFFER_STATE_READY
-        check_offer(offer)
+        checks.check_offer(offer)
         try:
             outcome = await self._take_part(stream, attachment, offer)
         except NonFiniteChunk:
@@ -123,7 +115,7 @@ class TrainerService:
     async def Publish(self, stream: Stream, caller: Caller) -> None:
         request = await stream.expect(pb.Publication)
         attachment = self._find(caller, request.trainer)
-        check_training(request.training)
+        checks.check_training(request.training)
         await stream.send(await attachment.publish(request.training, confirm=request.confirm))
 
     async def NextWish(self, stream: Stream, caller: Caller) -> None:
@@ -186,7 +178,7 @@ class TrainerService:
             while attachment.is_attached:
                 await stream.send(self._describe(attachment))
                 presence = await stream.expect(pb.Presence)
-                check_activity(presence.trainer.activity)
+                checks.check_activity(presence.trainer.activity)
                 silence.heard()
                 attachment.trainer.activity.CopyFrom(presence.trainer.activity)
                 await attachment.pause(presence.trainer.paused)
@@ -205,7 +197,7 @@ class TrainerService:
     async def _contribution(self, stream: Stream, caller: Caller) -> tuple[LocalAttachment, str, int]:
         request = await stream.expect(pb.ContributionId)
         attachment = self._find(caller, request.trainer)
-        check_key(request.key)
+        checks.check_key(request.key)
         return attachment, request.key, request.serial
 
     def _find(self, caller: Caller, trainer: str) -> LocalAttachment:

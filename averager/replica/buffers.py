@@ -1,7 +1,7 @@
 """The rule for a replica's buffers.
 
 - Floating-point vectors and scalars are statistics: each step averages them, in float32, without codec or momentum.
-- Integer scalars are counters: each step sets them to the longest-standing contributor's.
+- Integer scalars are counters: each step sets them to those in the step's metadata.
 - The rest are tables, which only snapshots copy.
 """
 

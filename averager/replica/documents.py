@@ -56,14 +56,14 @@ class Document:
         self._blobs.insert(0, len(header).to_bytes(8, "little") + header)
         self.size_bytes = sum(len(blob) if isinstance(blob, bytes) else blob.nbytes for blob in self._blobs)
 
-    def parts(self, part_bytes: int) -> Iterator[bytes]:
+    def pieces(self, piece_bytes: int) -> Iterator[bytes]:
         digest, pending = hashlib.sha256(), bytearray()
         for blob in self._blobs:
             view = _raw(blob)
-            for first in range(0, len(view), part_bytes):
-                digest.update(piece := view[first : first + part_bytes])
+            for first in range(0, len(view), piece_bytes):
+                digest.update(piece := view[first : first + piece_bytes])
                 pending += piece
-                if len(pending) >= part_bytes:
+                if len(pending) >= piece_bytes:
                     yield bytes(pending)
                     pending.clear()
         yield bytes(pending) + digest.digest()
@@ -89,7 +89,7 @@ class Document:
 
 
 class Reader:
-    """Reads documents from a stream of parts. `more` returns no parts at the stream's end."""
+    """Reads documents from a stream of pieces. `more` returns no pieces at the stream's end."""
 
     def __init__(self, more: Callable[[], list[bytes]], largest_bytes: int) -> None:
         self._more = more
@@ -150,9 +150,9 @@ class Reader:
     def _fill(self, target: memoryview) -> None:
         while target:
             while not self._buffer:
-                if not (parts := self._more()):
+                if not (pieces := self._more()):
                     raise ProtocolError("the transfer broke off")
-                self._buffer = memoryview(b"".join(parts))
+                self._buffer = memoryview(b"".join(pieces))
             size = min(len(target), len(self._buffer))
             piece, self._buffer = self._buffer[:size], self._buffer[size:]
             target[:size] = piece

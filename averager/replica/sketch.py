@@ -20,9 +20,8 @@ def sketch(tensors: Iterable[torch.Tensor]) -> list[float]:
         for part, values in enumerate(torch.split(flat, _ROW * _ROWS_AT_ONCE)):
             own = _sketch_part(values.float(), shift=(7 * index + 131 * part) % _ROWS_AT_ONCE)
             totals[own.device] = totals.get(own.device, 0) + own
-    squares, *projections = sum(
-        (total.cpu() for total in totals.values()), torch.zeros(1 + _PROJECTIONS, device="cpu")
-    ).tolist()
+    nothing = torch.zeros(1 + _PROJECTIONS, device="cpu")
+    squares, *projections = sum((total.cpu() for total in totals.values()), nothing).tolist()
     return [math.sqrt(squares), *projections]
 
 

@@ -11,15 +11,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from averager.identity import fold
-from averager.security.credentials import (
-    ANY_HOLDER,
-    ANY_MEMBER,
-    NEVER,
-    Credentials,
-    invite_subject,
-    revocation_text,
-    server_name_of,
-)
+from averager.security import credentials
+from averager.security.credentials import NEVER, Credentials
 from averager.wire import pb
 
 _CURVE = ec.SECP256R1()  # gRPC refuses Ed25519 certificates
@@ -35,25 +28,25 @@ class Authority:
         self._names_key = hmac.digest(seed, b"names", "sha256")[:16]
 
     def holder(self, own_id: str) -> Credentials:
-        return self._issue(own_id, ANY_HOLDER, NEVER, invite="")
+        return self._issue(own_id, credentials.ANY_HOLDER, NEVER, invite="")
 
     def invite(self, name: str, expires: datetime.datetime = NEVER) -> Credentials:
-        subject = invite_subject(self._names_key, name)
-        return self._issue(subject, server_name_of(subject), expires, invite=name)
+        subject = credentials.invite_subject(self._names_key, name)
+        return self._issue(subject, credentials.server_name_of(subject), expires, invite=name)
 
     def revoke(self, name: str) -> pb.Revocation:
-        signature = self._key.sign(revocation_text(fold(name)), ec.ECDSA(hashes.SHA256()))
+        signature = self._key.sign(credentials.revocation_text(fold(name)), ec.ECDSA(hashes.SHA256()))
         return pb.Revocation(name=fold(name), signature=signature)
 
     def _issue(self, subject: str, server_name: str, expires: datetime.datetime, *, invite: str) -> Credentials:
-        key, names = ec.generate_private_key(_CURVE), [x509.DNSName(ANY_MEMBER), x509.DNSName(server_name)]
-        own = _draft(_NAME, self._key, NEVER).add_extension(x509.BasicConstraints(True, 0), critical=True)
+        key, names = ec.generate_private_key(_CURVE), [x509.DNSName(credentials.ANY_MEMBER), x509.DNSName(server_name)]
+        own = _builder(_NAME, self._key, NEVER).add_extension(x509.BasicConstraints(True, 0), critical=True)
         issued = (
-            _draft(subject, key, expires)
+            _builder(subject, key, expires)
             .add_extension(x509.BasicConstraints(False, None), critical=True)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
         )
-        authority, certificate = (draft.sign(self._key, hashes.SHA256()) for draft in (own, issued))
+        authority, certificate = (builder.sign(self._key, hashes.SHA256()) for builder in (own, issued))
         return Credentials(authority, certificate, key, self._names_key, invite)
 
 
@@ -63,7 +56,7 @@ def _stretch(secret: str) -> bytes:
     return hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"averager-ca-v1", n=2**14, r=8, p=1, dklen=48)
 
 
-def _draft(subject: str, key: ec.EllipticCurvePrivateKey, expires: datetime.datetime) -> x509.CertificateBuilder:
+def _builder(subject: str, key: ec.EllipticCurvePrivateKey, expires: datetime.datetime) -> x509.CertificateBuilder:
     return x509.CertificateBuilder(
         issuer_name=_name(_NAME),
         subject_name=_name(subject),

@@ -3,7 +3,7 @@
     seeker ──► follower ──► seeker
        └─────► leader ────► seeker
 
-Whoever runs a node calls `advance(now)`, then any inputs (`on_…`, or the member's), then `step()`. It carries out
+Whoever runs a node calls `advance(now)`, then any inputs (`on_…`, or the member's), then `update()`. It carries out
 the returned effects in order, and does the same again at `clock.deadline` if nothing happens before.
 
 - An input that raises `ProtocolError` has changed nothing, and its stream is to be closed.
@@ -23,12 +23,7 @@ from averager.swarm.membership.joining import Joining
 from averager.swarm.roles.follower import Follower
 from averager.swarm.roles.leader import Leader
 from averager.swarm.roles.seeker import Follow, Lead, Seeker
-from averager.swarm.state import NodeState
-from averager.swarm.state.clock import Clock
-from averager.swarm.state.ledger import Ledger
-from averager.swarm.state.outbox import Outbox
-from averager.swarm.state.peers import KnownPeers
-from averager.swarm.state.revocations import Revocations
+from averager.swarm.state import Clock, KnownPeers, Ledger, NodeState, Outbox, Revocations
 from averager.text import sentence
 from averager.wire import pb
 from averager.wire.checks import check_greeting, check_order
@@ -75,14 +70,14 @@ class Node:
             self.role.resign(None)
             self._seek()
 
-    def step(self) -> list[Effect]:
+    def update(self) -> list[Effect]:
         while (role := self.role) is not None:
             self.clock.wake_in(self.clock.heartbeat_seconds)
-            self._joining.step()
+            self._joining.update()
             if (fault := self._joining.permanent_fault()) is not None:
                 self.member.refuse_all(fault, sentence("; ".join(self._joining.troubles())))
-            self.member.step()
-            self._step_role(role)
+            self.member.update()
+            self._update_role(role)
             if self.role is role and not (isinstance(role, Leader) and self.member.changed):
                 break
         if self.revocations.apply_to(self.peers.me.id):  # last, so that a revoked leader still passes it on
@@ -206,11 +201,11 @@ class Node:
     def _following_on(self, stream: StreamId) -> Follower | None:
         return self.role if isinstance(self.role, Follower) and self.role.stream == stream else None
 
-    def _step_role(self, role: Seeker | Follower | Leader) -> None:
+    def _update_role(self, role: Seeker | Follower | Leader) -> None:
         if isinstance(role, Seeker):
-            self._take_role(role.step())
+            self._take_role(role.update())
         elif isinstance(role, Follower):
-            is_alive = role.step()  # first, so that even a revoked leader is told, and passes it on
+            is_alive = role.update()  # first, so that even a revoked leader is told, and passes it on
             if self.revocations.apply_to(role.leader.id) or self.revocations.apply_to(role.next_hop):
                 self._seek(gone=role.next_hop)
             elif not is_alive:
@@ -226,7 +221,7 @@ class Node:
             role.resign(pb.Order(redirect=pb.Leadership(leader=holder)))
             self._seek(hint=holder.address)
         else:
-            role.step()
+            role.update()
 
     def _take_role(self, choice: Follow | Lead | None) -> None:
         if isinstance(choice, Follow):

@@ -25,12 +25,8 @@ def _add_leaders_knowledge(status: pb.Status, leader: Leader) -> None:
         link.measured_mbps, link.saturated = leader.speeds.measured_mbps(peer), peer in leader.speeds.saturated
     for run in leader.runs.values():
         counts = statistics.runs[run.name]
-        status.runs.add(
-            name=run.name,
-            min_trainers=run.min_trainers,
-            rounds=counts.rounds,
-            last_round_seconds=counts.last_round_seconds,
-        )
+        summary = status.runs.add(name=run.name, min_trainers=run.min_trainers)
+        summary.rounds, summary.last_round_seconds = counts.rounds, counts.last_round_seconds
         for entry in run.entries:
             line = status.trainers.add(trainer=entry.trainer, peer=entry.host.info.id, waiting=leader.waiting(entry))
             line.trainer.name, line.trainer.seniority = entry.name, entry.standing.seniority

@@ -14,16 +14,9 @@ from averager.identity import fold
 from averager.security.credentials import ANY_MEMBER, Credentials
 from averager.transport import options
 from averager.transport.streams import REFUSALS, StreamClosed, unary
-from averager.wire import pb
+from averager.wire import greetings, pb
 from averager.wire.checks import check_greeting
-from averager.wire.greetings import (
-    Cause,
-    DialFailure,
-    GreetingResult,
-    bare_greeting,
-    revoked_reason,
-    version_mismatch,
-)
+from averager.wire.greetings import Cause, DialFailure, GreetingResult, bare_greeting
 
 _SAME_SECRET = "Give every peer and trainer the same one, or an invite made with it, in AVERAGER_SECRET"
 
@@ -66,7 +59,7 @@ class Dialer:
                 return DialFailure(Cause.PORT, f"it refuses this side's greeting: {error}")
             trouble = await self._diagnose(address) or await self._diagnose_no_secret(address)
             return trouble or DialFailure(Cause.PORT, "it is starting, stopping, or not a peer of this swarm")
-        return version_mismatch(answer) or self._own_revocation(answer) or _malformed(answer) or answer
+        return greetings.version_mismatch(answer) or self._own_revocation(answer) or _malformed(answer) or answer
 
     async def _proven_answer(self, address: str, greeting: pb.Greeting) -> pb.Greeting:
         """gRPC shows a client nothing of the server's certificate. It can only demand a name, once it knows which."""
@@ -85,7 +78,7 @@ class Dialer:
     def _own_revocation(self, answer: pb.Greeting) -> DialFailure | None:
         own = self._credentials
         if own and own.invite and any(r.name == fold(own.invite) and own.is_genuine(r) for r in answer.revocations):
-            return DialFailure(Cause.INVITE, revoked_reason(own.invite), tuple(answer.revocations))
+            return DialFailure(Cause.INVITE, greetings.revoked_reason(own.invite), tuple(answer.revocations))
         return None
 
     async def _diagnose(self, address: str) -> DialFailure | None:

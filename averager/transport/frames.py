@@ -4,7 +4,7 @@ Protobuf would copy them five times on their way. But two messages end to end pa
 with the values alone, written by hand, and then one with all the rest. Any other order of fields is read too.
 """
 
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from averager.compression.chunks import Encoded
 from averager.wire import pb
@@ -15,17 +15,12 @@ Carrier = TypeVar("Carrier", bound=pb.Chunk | pb.Upload | pb.Submission | pb.Ans
 _LENGTH_DELIMITED = 2
 
 
-class Frame(Generic[Carrier]):
-    """A frame that has arrived."""
-
-    def __init__(self, kind: type[Carrier], data: bytes) -> None:
-        start, stop = _find_values(kind, data)
-        self._values = memoryview(data)[start:stop]
-        self.message: Carrier = parse(kind, data[stop:])
-
-    def chunk(self) -> Encoded:
-        chunk = _chunk_in(self.message)
-        return Encoded.checked(chunk.offset, chunk.dtype, chunk.values or self._values, chunk.scales)
+def unpack(kind: type[Carrier], data: bytes) -> tuple[Encoded, Carrier]:
+    """The checked chunk, and the message that carried it."""
+    start, stop = _find_values(kind, data)
+    chunk = _chunk_in(message := parse(kind, data[stop:]))
+    values = chunk.values or memoryview(data)[start:stop]
+    return Encoded.checked(chunk.offset, chunk.dtype, values, chunk.scales), message
 
 
 def pack(message: Carrier, chunk: Encoded) -> bytes:

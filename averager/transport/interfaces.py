@@ -29,27 +29,29 @@ def choose_advertise(listening: Address, advertise: Address | None, join: Sequen
     return Address(host, listening.port)
 
 
-def check_port(address: Address) -> None:
-    """Binds the port once, because gRPC would not say why it cannot."""
+def bind(address: Address, setting: str = "") -> socket.socket:
+    """A listening socket, or an error that says what to change."""
     try:
         family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(target, family=family).close()
+        takes_ipv4_too = address.host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(target, family=family, dualstack_ipv6=takes_ipv4_too)
     except OSError as error:
         advice = {
             errno.EADDRINUSE: "the port is taken. Stop what holds it, or choose another (0 picks a free one)",
             errno.EADDRNOTAVAIL: "this machine has no such address. Listen on 0.0.0.0, and advertise that one",
             errno.EACCES: "this user may not open that port. Choose one above 1023",
         }
-        raise ConfigError(f"Cannot listen on {address}: {advice.get(error.errno or 0, error.strerror)}.") from None
+        reason = advice.get(error.errno or 0, error.strerror)
+        raise ConfigError(f"{setting and f'{setting}: '}Cannot listen on {address}: {reason}.") from None
 
 
 def _source_towards(destinations: Sequence[Address]) -> str | None:
     for host, port in destinations:
         try:
             family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, kind) as probe:
-                probe.connect(target)  # only asks the routing table: nothing is sent
-                source: str = probe.getsockname()[0]
+            with socket.socket(family, kind) as udp:
+                udp.connect(target)  # only asks the routing table: nothing is sent
+                source: str = udp.getsockname()[0]
         except OSError:
             continue
         if not Address(source, 0).is_loopback:

@@ -24,26 +24,26 @@ class Pipe:
     def __init__(self, silence_seconds: float) -> None:
         self.silence_seconds = silence_seconds
         self.is_closed = False
-        self._parts: deque[bytes] = deque()
+        self._pieces: deque[bytes] = deque()
         self._moved = Signal()
 
     async def put(self, data: bytes) -> bool:
         """Returns whether anyone is still reading."""
-        while len(self._parts) >= _CHUNKS_HELD and not self.is_closed:
+        while len(self._pieces) >= _CHUNKS_HELD and not self.is_closed:
             await self._wait(_SILENCES_UNTIL_READER_IS_GONE * self.silence_seconds)
         if not self.is_closed:
-            self._parts.append(data)
+            self._pieces.append(data)
             self._moved.notify()
         return not self.is_closed
 
     async def get(self) -> list[bytes]:
         """All that has arrived; nothing at the end."""
-        while not self._parts and not self.is_closed:
+        while not self._pieces and not self.is_closed:
             await self._wait(2 * self.silence_seconds)
-        parts = list(self._parts)
-        self._parts.clear()
+        pieces = list(self._pieces)
+        self._pieces.clear()
         self._moved.notify()
-        return parts
+        return pieces
 
     async def until_closed(self) -> None:
         await self._moved.until(lambda: self.is_closed)
@@ -73,8 +73,8 @@ async def fill(pipe: Pipe, stream: Stream) -> None:
 async def drain(pipe: Pipe, stream: Stream) -> None:
     try:
         with suppress(StreamClosed):
-            while parts := await pipe.get():
-                for data in parts:
+            while pieces := await pipe.get():
+                for data in pieces:
                     await stream.send(pb.StateChunk(data=data))
     finally:
         pipe.close()

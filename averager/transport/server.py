@@ -14,7 +14,7 @@ from averager.errors import AveragerError, ConfigError, report_crash
 from averager.security.credentials import Credentials
 from averager.security.gate import Caller, Gate
 from averager.transport import options
-from averager.transport.interfaces import check_port
+from averager.transport.interfaces import bind
 from averager.transport.streams import STATUSES, Stream, StreamClosed
 from averager.v1 import peer_pb2, trainer_pb2
 
@@ -30,7 +30,7 @@ _SERVICES = (
 class Server:
     def __init__(self, listen: Address, credentials: Credentials | None) -> None:
         """Binds at once, so that the port is known before anything is served."""
-        check_port(listen)
+        bind(listen).close()  # gRPC would not say why it cannot
         self.gate = Gate(credentials)
         self._server = grpc.aio.server(options=options.SERVER)
         self._health = health.aio.HealthServicer()

@@ -12,6 +12,7 @@ import grpc
 from google.protobuf.message import Message
 
 from averager.errors import AuthError, OverLimit, ProtocolError
+from averager.wire import pb
 from averager.wire.checks import M, parse
 
 CRASHED = grpc.StatusCode.DATA_LOSS  # unlike UNKNOWN and INTERNAL, gRPC never sets it for a lost connection
@@ -112,3 +113,8 @@ async def unary(
         return parse(kind, data or b"")
     except ProtocolError as error:
         raise StreamClosed(CRASHED, str(error)) from None
+
+
+async def ask_status(channel: grpc.aio.Channel, timeout_seconds: float, *, forwarded: bool = False) -> pb.Status:
+    request = pb.StatusRequest(forwarded=forwarded)
+    return await unary(channel, "PeerService/GetStatus", request, pb.Status, timeout_seconds)

@@ -1,6 +1,6 @@
 """A step's metadata: the hyper-parameters that all apply, and now and then sketches of the weights.
 
-It travels as compressed JSON. The leader relays the contributors' versions, and each trainer makes the same choice.
+It travels as compressed JSON. The leader relays the trainers' versions, and each trainer makes the same choice.
 """
 
 import copy
@@ -38,7 +38,7 @@ class StepMetadata(NamedTuple):
 
 
 def with_metadata_chosen(plan: pb.Plan) -> pb.Plan:
-    """A plan that has one contributor's metadata in place of any proposals."""
+    """A plan that has one trainer's metadata in place of any proposals."""
     if not plan.step.proposals:
         return plan
     chosen = copy.copy(plan)

@@ -19,7 +19,7 @@ OPTIMIZERS = {
     "DiLoCo": (partial(DiLoCo, local_steps=1), 25_000_000),
 }
 LAYERS = 8
-STEPS = 4  # the replay store is full after two
+STEPS = 4  # the journal is full after two
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def race_table(finishes: dict[str, Finish], target_loss: float) -> Table:
 
 
 def memory_table(footprints: dict[str, Footprint]) -> Table:
-    headings = ["float32 parameters MB", "extra MB", "multiple", "multiple without the replay store"]
+    headings = ["float32 parameters MB", "extra MB", "multiple", "multiple without the journal"]
     table = _table("optimizer", headings, MEMORY_LEGEND)
     for optimizer, footprint in footprints.items():
         unit, extra = footprint.parameter_bytes, footprint.extra_bytes

@@ -72,7 +72,7 @@ def test_listening_beyond_loopback_without_a_secret_is_refused(launch):
 
 @pytest.mark.parametrize(("host", "warns"), [("127.0.0.1", False), ("0.0.0.0", True)])
 def test_a_dashboard_beyond_loopback_gets_a_warning(monkeypatch, caplog, host, warns):
-    monkeypatch.setattr(serve_command.web, "bind", lambda address: None)
+    monkeypatch.setattr(serve_command, "bind", lambda *_: None)
     serve_command.bind_http(parse_address(host))
     assert ("needs no secret" in caplog.text) == warns
 

@@ -33,7 +33,7 @@ def peers_seen_by(averager):
 
 
 @pytest.mark.parametrize("place", [0, 2], ids=["leader", "follower"])
-@pytest.mark.parametrize("method", ["advance", "step"])
+@pytest.mark.parametrize("method", ["advance", "update"])
 def test_a_failure_in_the_node_ends_a_waiting_call_and_the_others_go_on(sabotage, swarm, method, place):
     others = swarm.trainers(3, min_trainers=2, patience=60)
     broken = others.pop(place)

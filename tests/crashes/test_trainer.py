@@ -16,13 +16,10 @@ from tests.support import start, wait_until_offered
 CRASHED = f"failed unexpectedly: .*{CAUSE}"
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [(ServerConnection, "_keep_attached"), (ServerConnection, "_listen"), (ServerConnection, "_speak")],
-)
-def test_a_failure_while_attaching_is_raised(sabotage, swarm, owner, name):
+@pytest.mark.parametrize("task", ["_keep_attached", "_receive_heartbeats", "_send_heartbeats"])
+def test_a_failure_while_attaching_is_raised(sabotage, swarm, task):
     server = swarm.server()
-    sabotage.once(owner, name)
+    sabotage.once(ServerConnection, task)
 
     with pytest.raises(PeerError, match=CRASHED):
         swarm.trainer(peer=server.address)

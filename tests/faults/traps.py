@@ -67,10 +67,10 @@ def committed(strike):
 
 def half_committed(strike):
     """For a leader: one follower has acted on the commit, and the other will never get it."""
-    commits, step = [], Node.step
+    commits, update = [], Node.update
 
-    def step_with_one_commit(node):
-        effects = step(node)
+    def update_with_one_commit(node):
+        effects = update(node)
         commits.extend(effect for effect in effects if isinstance(effect, Send) and _is_commit(effect.message))
         muted = [commit.stream for commit in commits[1:]]
         return [effect for effect in effects if not (isinstance(effect, Send) and effect.stream in muted)]
@@ -79,10 +79,10 @@ def half_committed(strike):
         return commits and stream == commits[0].stream and notice.HasField("report") and not notice.report.attempts
 
     def unmute_and_strike():
-        Node.step = step
+        Node.update = update
         strike()
 
-    Node.step = step_with_one_commit
+    Node.update = update_with_one_commit
     before(Leader, "on_notice", unmute_and_strike, when=has_acted)
 
 

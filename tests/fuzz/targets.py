@@ -13,7 +13,7 @@ from averager.config.sources import serve_settings
 from averager.replica.documents import Document, Reader
 from averager.security.authority import Authority
 from averager.security.invites import read_invite, write_invite
-from averager.transport.frames import Frame, pack
+from averager.transport.frames import pack, unpack
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.peer_pb2 import Upload
 from averager.v1.tensor_pb2 import DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_FLOAT32, DTYPE_INT8, ManifestPage, TensorSpec
@@ -25,7 +25,7 @@ from tests.support import SECRET, noise
 
 def chunk(data):
     """The hand-written frame reader must agree with protobuf's."""
-    found = Frame(Upload, data).chunk()
+    found, _ = unpack(Upload, data)
     expected = Upload.FromString(data).chunk
     assert found == Encoded(expected.offset, expected.dtype, expected.values, expected.scales)
     assert decode(found).isfinite().all()
@@ -111,7 +111,7 @@ EXAMPLES = {
         pb.Order(roster={"leadership": {"leader": _PEER}, "peers": [_PEER], "silence_seconds": 5}).SerializeToString(),
     ],
     step_metadata: [StepMetadata({"groups": [{"lr": 0.1}]}, {}, sketch=[1, 2, 3], frozen=[0, 0, 0]).encode()],
-    snapshot: [b"".join(Document(_TREE).parts(1024))[:-32]],
+    snapshot: [b"".join(Document(_TREE).pieces(1024))[:-32]],
     invite: [base64.urlsafe_b64decode(_TOKEN.partition(".")[2] + "==")[:-4]],
     address: [b"lab.example.org:7700, [::1]:80,10.0.0.1", b"[fe80::1%eth0]:1"],
     config: [b'version = 1\nlisten = "127.0.0.1:0"\njoin = ["a", "b:1"]\nmemory = "8GB"\nsilence = 2.5\nname = "x"\n'],

@@ -4,7 +4,7 @@ import http.client
 from contextlib import AsyncExitStack, contextmanager
 
 from averager.config.address import Address
-from averager.monitor import web
+from averager.transport.interfaces import bind
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import swarm_pb2, tensor_pb2
 from tests.support import DEADLINE_SECONDS, on_peer_loop
@@ -67,7 +67,7 @@ def odd_status():
 def on_a_port(serving, *arguments):
     """Runs `web.serving` or `site.monitoring` on the peers' loop, and yields its address."""
     stack = AsyncExitStack()
-    with web.bind(Address("127.0.0.1", 0)) as listener:
+    with bind(Address("127.0.0.1", 0)) as listener:
         address = Address(*listener.getsockname())
         on_peer_loop(stack.enter_async_context(serving(listener, *arguments)))
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from averager.monitor import report
-from averager.monitor.report import status_report
+from averager.monitor.report import read_status
 from averager.v1 import peer_pb2 as pb
 from tests.monitor.samples import busy_status
 
@@ -15,7 +15,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 
 
 def test_the_public_fields_keep_their_names_and_values():
-    status = status_report(busy_status())
+    status = read_status(busy_status()).as_dict()
     fast, slow = status["runs"]["gpt"].pop("trainers")
     hub, laptop = status.pop("peers")
 
@@ -69,7 +69,7 @@ def test_a_peer_without_a_leader_reports_its_own_trainers():
     status = pb.Status(troubles=["nobody answers"])
     status.trainers.add(trainer={"run": "gpt", "name": "alone", "min_trainers": 3})
 
-    plain = status_report(status)
+    plain = read_status(status).as_dict()
 
     assert (plain["leader"], plain["term"], plain["troubles"]) == (None, None, ["nobody answers"])
     assert plain["runs"]["gpt"]["min_trainers"] == 3
@@ -83,7 +83,7 @@ def test_nonsense_from_one_trainer_leaves_valid_json(number):
     activity.samples_per_second = number
     activity.source_dtypes.append(99)
 
-    trainer = json.loads(json.dumps(status_report(status), allow_nan=False))["runs"]["gpt"]["trainers"][0]
+    trainer = json.loads(json.dumps(read_status(status).as_dict(), allow_nan=False))["runs"]["gpt"]["trainers"][0]
 
     assert trainer["samples_per_second"] == 0
     assert trainer["dtypes"] == ["bfloat16", "unknown"]

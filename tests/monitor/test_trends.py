@@ -4,15 +4,15 @@ from tests.monitor.samples import busy_status
 
 
 def test_a_round_is_plotted_once_and_a_departure_shows():
-    history, status = Trends(), busy_status()
-    history.record(read_status(status), 100)
-    history.record(read_status(status), 102)
+    trends, status = Trends(), busy_status()
+    trends.record(read_status(status), 100)
+    trends.record(read_status(status), 102)
     status.runs[0].rounds += 1
     status.runs[0].last_round_seconds = 0.5
     del status.trainers[0]
-    history.record(read_status(status), 104)
+    trends.record(read_status(status), 104)
 
-    plots = {name: {series.name: series.points for series in plot} for name, plot in history.plots().items()}
+    plots = {name: {series.name: series.points for series in plot} for name, plot in trends.plots().items()}
 
     assert plots == {
         "round_seconds": {"gpt": [(4, 0.25), (0, 0.5)]},
@@ -22,18 +22,18 @@ def test_a_round_is_plotted_once_and_a_departure_shows():
 
 
 def test_old_samples_are_forgotten():
-    history = Trends()
+    trends = Trends()
     for now in (0, 10, KEPT_SECONDS + 5):
-        history.record(read_status(busy_status()), now)
+        trends.record(read_status(busy_status()), now)
 
-    assert [age for age, _ in history.plots()["members"][0].points] == [KEPT_SECONDS - 5, 0]
+    assert [age for age, _ in trends.plots()["members"][0].points] == [KEPT_SECONDS - 5, 0]
 
 
 def test_of_many_runs_the_latest_are_plotted():
-    history, status = Trends(), busy_status()
+    trends, status = Trends(), busy_status()
     del status.trainers[1]
     for now, run in enumerate("abcdefgh"):
         status.trainers[0].trainer.run = run
-        history.record(read_status(status), now)
+        trends.record(read_status(status), now)
 
-    assert [series.name for series in history.plots()["samples_per_second"]] == list("cdefgh")
+    assert [series.name for series in trends.plots()["samples_per_second"]] == list("cdefgh")

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from averager.cli.serve_command import bind_http
 from averager.errors import ConfigError
 from averager.monitor import site, web
 from tests.monitor.samples import busy_status, fetch, on_a_port
@@ -90,7 +91,7 @@ def test_stopping_does_not_wait_for_clients(monkeypatch):
 
 def test_a_taken_port_is_named(address):
     with pytest.raises(ConfigError, match=f"http: Cannot listen on {address}: the port is taken"):
-        web.bind(address)
+        bind_http(address)
 
 
 def test_visitors_cause_no_questions_to_the_leader(monkeypatch):

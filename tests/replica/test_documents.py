@@ -31,7 +31,7 @@ trees = st.recursive(scalars | tensors(), containers, max_leaves=6)
 
 
 def encoded(tree):
-    return b"".join(Document(tree).parts(64))
+    return b"".join(Document(tree).pieces(64))
 
 
 def reader_of(*parts, largest_bytes=2**20):
@@ -49,7 +49,7 @@ def with_header(header):
 @settings(max_examples=60)
 @given(st.lists(trees, min_size=1, max_size=3), st.integers(1, 100))
 def test_a_row_of_trees_comes_back_bit_for_bit_however_it_is_cut(row, part_bytes):
-    parts = [part for tree in row for part in (*Document(tree).parts(part_bytes), b"")]
+    parts = [part for tree in row for part in (*Document(tree).pieces(part_bytes), b"")]
     reader = reader_of(*parts)
     assert_same([reader.read() for _ in row], row)
     assert_same(plain_copy(row), row)

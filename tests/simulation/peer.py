@@ -31,7 +31,7 @@ class Peer:
         self._accepted_streams = itertools.count(1)
         self._timer_due = math.inf
         self._waits = []
-        self._is_step_due = False
+        self._is_update_due = False
         machine.accept = self._accept if me.address else None
         self.after(0, self.act)
 
@@ -39,32 +39,32 @@ class Peer:
         """Every input to the node goes through this, or through `_hear`."""
         if not self.is_alive:
             return
-        self._step_if_due()
+        self._update_if_due()
         self.node.advance(self.world.clock.now)
         if give_input:
             give_input(*arguments)
-        self._step()
+        self._update()
 
     def _hear(self, give_input, *arguments):
-        """Notices, greetings and answers that arrive together share one step."""
+        """Notices, greetings and answers that arrive together share one update."""
         if not self.is_alive:
             return
         self.node.advance(self.world.clock.now)
         give_input(*arguments)
-        if not self._is_step_due:
-            self._is_step_due = True
-            self.after(self._seconds_until_step(), self._step_if_due)
+        if not self._is_update_due:
+            self._is_update_due = True
+            self.after(self._seconds_until_update(), self._update_if_due)
 
-    def _seconds_until_step(self):
+    def _seconds_until_update(self):
         return self.world.random.choice([0, 0.002])
 
-    def _step_if_due(self):
-        if self._is_step_due:
-            self._step()
+    def _update_if_due(self):
+        if self._is_update_due:
+            self._update()
 
-    def _step(self):
-        self._is_step_due = False
-        for effect in self.node.step():
+    def _update(self):
+        self._is_update_due = False
+        for effect in self.node.update():
             self._perform(effect)
         self._set_timer()
         for wait in [wait for wait in self._waits if wait[0]()]:

@@ -37,12 +37,12 @@ class QueueingNetwork(Network):
 class BusyPeer(Peer):
     _free_at = 0.0
 
-    def _seconds_until_step(self):
+    def _seconds_until_update(self):
         return max(self._free_at - self.world.clock.now, 0)
 
-    def _step(self):
+    def _update(self):
         start = time.process_time()
-        super()._step()
+        super()._update()
         if isinstance(self.node.role, Leader):
             self._free_at = self.world.clock.now + time.process_time() - start
 

@@ -25,7 +25,7 @@ class Dense(Compressor):
         return [len(TensorVector(self._tensors.values()))]
 
     def commit(self, means: Means, unapplied: Container[str], shrink: float) -> None:
-        self._tensors = {}  # which may be a large snapshot
+        self._tensors = {}  # which may hold large copies
 
     def expand(self, means: Means, into: Payload) -> None:
         TensorVector(into.everything.values()).write(means[0])

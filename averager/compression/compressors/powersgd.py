@@ -92,7 +92,7 @@ class PowerSgd(Compressor):
                 if is_huge:
                     state.errors[name].clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
         state.weight = self._weight or state.weight
-        self._payload = Payload({})  # which may be a large snapshot
+        self._payload = Payload({})  # which may hold large copies
         return state
 
     def expand(self, means: Means, into: Payload) -> None:

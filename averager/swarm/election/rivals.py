@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from averager.swarm.election.succession import must_yield
 from averager.swarm.membership.contacts import Contacts
-from averager.swarm.state.clock import Clock
-from averager.swarm.state.peers import KnownPeers
+from averager.swarm.state import Clock, KnownPeers
 from averager.wire import pb
 from averager.wire.greetings import DialFailure, leads
 

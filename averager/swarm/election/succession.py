@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from averager import limits
 from averager.identity import invite_of
 from averager.swarm.membership.roster import PeerEntry
-from averager.swarm.state.clock import Clock
+from averager.swarm.state import Clock
 from averager.wire import pb
 from averager.wire.greetings import is_loopback, is_reachable
 

@@ -34,13 +34,9 @@ class Evidence:
         """`flows` holds each peer's incoming streams."""
         contributors = [contribution.peer for contribution in plan.contributions]
         fractions = dict.fromkeys(contributors, 0.0) | fractions_of(plan.shares)
-        size, bottlenecks = (
-            megabits(length_of(plan.shares), plan.result_dtype),
-            _bottlenecks(flows, ended_at - began_at),
-        )
-        return cls(
-            began_at, ended_at, size, frozenset(contributors), fractions, bottlenecks.intersection(fractions), eligible
-        )
+        size = megabits(length_of(plan.shares), plan.result_dtype)
+        bottlenecks = _bottlenecks(flows, ended_at - began_at).intersection(fractions)
+        return cls(began_at, ended_at, size, frozenset(contributors), fractions, bottlenecks, eligible)
 
     @property
     def seconds(self) -> float:

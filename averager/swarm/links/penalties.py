@@ -13,8 +13,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from averager.swarm.state.clock import Clock
-from averager.swarm.state.peers import KnownPeers
+from averager.swarm.state import Clock, KnownPeers
 
 _FIRST_PENALTY_SECONDS = 15.0
 _LONGEST_PENALTY_SECONDS = 600.0

@@ -41,10 +41,10 @@ def find_straggler(flows: Mapping[str, Iterable[pb.Flow]], margin_seconds: float
     def is_worth_leaving_out(peer: str) -> bool:
         return slowest.seconds_left > _RESTART_FACTOR * seconds_without(peer) + margin_seconds
 
-    def signs_of_innocence(peer: str) -> tuple[bool, float, float]:
+    def least_suspect_last(peer: str) -> tuple[bool, float, float]:
         """Being on every stream, as a lone reducer is, proves nothing. A peer with a fast stream is less suspect."""
         return all(peer in pace.ends for pace in paces), seconds_without(peer), -fastest_flow_seconds(peer)
 
     # Either end of the slowest stream may be at fault.
     suspects = [peer for peer in slowest.ends if is_worth_leaving_out(peer)]
-    return Straggler(min(suspects, key=signs_of_innocence), slowest.seconds_left) if suspects else None
+    return Straggler(min(suspects, key=least_suspect_last), slowest.seconds_left) if suspects else None

@@ -135,7 +135,7 @@ class Member:
             held.progress.reason = news.reason[:_LONGEST_REASON]
             self.changed |= bool(news.stage or news.norms)
 
-    def step(self) -> None:
+    def update(self) -> None:
         for trainer_id, trainer in self.trainers.items():
             if reason := trainer.end_of_run(self._clock):
                 for key in self.reasons(trainer_id):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from averager.identity import invite_of, name_prefix
-from averager.swarm.state.clock import Clock
+from averager.swarm.state import Clock
 from averager.wire import pb
 
 

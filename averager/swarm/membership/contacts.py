@@ -34,7 +34,7 @@ class Contacts:
     def ask(self, address: str, *, since: float, slowest_seconds: float = 0, callee: str = "") -> GreetingResult | None:
         """The answer to a greeting sent since a moment, once there is one.
 
-        While each step asks, the address is greeted again at growing intervals: up to a heartbeat, by default.
+        While each update asks, the address is greeted again at growing intervals: up to a heartbeat, by default.
         """
         clock, contact = self._clock, self._contacts.setdefault(address, _Contact())
         pause = min((contact.asked_at - since) / 4, slowest_seconds or clock.heartbeat_seconds)

@@ -15,10 +15,10 @@ class Joining:
         self._missing_since: dict[str, float] = {}
         self._failures: dict[str, DialFailure] = {}
 
-    def step(self) -> None:
+    def update(self) -> None:
         clock, peers = self._clock, self._peers
         for address in self.addresses:
-            if peers.joined_at.get(address) in peers.roster:
+            if peers.id_by_address.get(address) in peers.roster:
                 self._missing_since.pop(address, None)
                 continue
             since = self._missing_since.setdefault(address, clock.now)
@@ -37,7 +37,7 @@ class Joining:
         """The fault to end calls with, if this peer is alone and every join address fails in a way that lasts."""
         if len(self._peers.roster) > 1 or not self._failures:
             return None
-        others = [address for address in self.addresses if self._peers.joined_at.get(address) != self._peers.me.id]
+        others = [address for address in self.addresses if self._peers.id_by_address.get(address) != self._peers.me.id]
         causes = {self._failures[address].cause if address in self._failures else None for address in others}
         if not causes <= {Cause.SECRET, Cause.VERSION}:
             return None

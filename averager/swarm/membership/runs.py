@@ -95,12 +95,10 @@ class TrainerRegistry:
         return grouped
 
     def _entries(self, follower: PeerEntry) -> list[TrainerEntry]:
-        entries = {
-            trainer.id: TrainerEntry(
-                trainer, self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id), follower
-            )
-            for trainer in follower.report.trainers
-        }
+        entries = {}
+        for trainer in follower.report.trainers:
+            standing = self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id)
+            entries[trainer.id] = TrainerEntry(trainer, standing, follower)
         for offer in follower.report.offers:
             if entry := entries.get(offer.trainer):
                 entry.offers[offer.key] = offer

@@ -28,7 +28,7 @@ class Attempt:
     opened_at: float
     adopted: bool
     eligible: frozenset[str] = frozenset()  # the peers that could have had a share
-    holders: set[str] = field(default_factory=set)  # followers that have the plan
+    informed: set[str] = field(default_factory=set)  # followers that have the plan
     contributors: list[str] = field(init=False)
     reducers: list[str] = field(init=False)
     participants: list[str] = field(init=False)
@@ -55,7 +55,7 @@ class Attempts:
         self._started[term] += 1
         plan.attempt = f"{term}.{self._started[term]}.{self._peers.me.id}"
         attempt = self.open[plan.attempt] = Attempt(plan, self._clock.now, adopted=False, eligible=eligible)
-        attempt.holders.update(attempt.participants)
+        attempt.informed.update(attempt.participants)
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
         self._statistics.planned(plan)
@@ -67,13 +67,13 @@ class Attempts:
     def adopt(self, peer: str, plans: list[pb.Plan]) -> None:
         """Records exactly the attempts that an arriving peer holds."""
         for attempt in self.open.values():
-            attempt.holders.discard(peer)
+            attempt.informed.discard(peer)
         for plan in plans:
-            self.open.setdefault(plan.attempt, Attempt(plan, self._clock.now, adopted=True)).holders.add(peer)
+            self.open.setdefault(plan.attempt, Attempt(plan, self._clock.now, adopted=True)).informed.add(peer)
 
     def judge(self) -> None:
         for attempt in list(self.open.values()):
-            attempt.holders.intersection_update(self._roster.followers)
+            attempt.informed.intersection_update(self._roster.followers)
             if (verdict := self._verdict(attempt)) is not None:
                 self._end(attempt, verdict)
 
@@ -83,11 +83,10 @@ class Attempts:
                 self._end(attempt, pb.Verdict(reason=reason))
 
     def abort_for_straggler(self, attempt: Attempt, patience_seconds: float, can_spare: Callable[[str], bool]) -> None:
-        if attempt.straggler_tolerated or not self._clock.reached(
-            attempt.opened_at + 3 * self._clock.heartbeat_seconds
-        ):
+        clock = self._clock
+        if attempt.straggler_tolerated or not clock.reached(attempt.opened_at + 3 * clock.heartbeat_seconds):
             return
-        slow = find_straggler(self._flows(attempt), max(patience_seconds, self._clock.silence_seconds))
+        slow = find_straggler(self._flows(attempt), max(patience_seconds, clock.silence_seconds))
         if slow is None or slow.peer not in attempt.participants or not can_spare(slow.peer):
             return
         attempt.straggler_tolerated = self._penalties.tolerates_straggler(slow.peer, slow.seconds_left)
@@ -111,29 +110,25 @@ class Attempts:
         if (failure := self._failure(attempt)) is not None:
             return pb.Verdict(reason=failure)
 
-        absent = [peer for peer in attempt.participants if peer not in attempt.holders]
+        absent = [peer for peer in attempt.participants if peer not in attempt.informed]
         if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
             return None
         if self._survivors_have_staged(attempt):
-            return (
-                self._check_norms(attempt)
-                if attempt.plan.reduction == pb.REDUCTION_CLIPPED
-                else pb.Verdict(commit=True)
-            )
+            is_clipped = attempt.plan.reduction == pb.REDUCTION_CLIPPED
+            return self._check_norms(attempt) if is_clipped else pb.Verdict(commit=True)
         return pb.Verdict(reason=f"{self._peers.name_of(absent[0])} is gone") if absent else None
 
     def _survivors_have_staged(self, attempt: Attempt) -> bool:
-        survivors = attempt.holders.intersection(attempt.contributors)
+        survivors = attempt.informed.intersection(attempt.contributors)
         return bool(survivors) and survivors.isdisjoint(self.unstaged(attempt))
 
     def _check_norms(self, attempt: Attempt) -> pb.Verdict | None:
         """The caps follow from declared norms, so the surviving reducers must have measured no more than those."""
-        progress, reducers = self._progress(attempt), attempt.holders.intersection(attempt.reducers)
+        progress, reducers = self._progress(attempt), attempt.informed.intersection(attempt.reducers)
         if not all(peer in progress and progress[peer].norms for peer in reducers):
             return None
-        if (
-            found := find_understated_norm(attempt.plan, {peer: progress[peer].norms for peer in sorted(reducers)})
-        ) is None:
+        found = find_understated_norm(attempt.plan, {peer: progress[peer].norms for peer in sorted(reducers)})
+        if found is None:
             return pb.Verdict(commit=True)
         (culprit, reducer), name_of = found, self._peers.name_of
         reason = f"the values of trainer {culprit.name!r} are larger than it said, according to {name_of(reducer)}"
@@ -163,7 +158,7 @@ class Attempts:
             if progress.stage == pb.STAGE_FAILED:
                 return self._blame(attempt, peer, progress)
         for peer in attempt.contributors:
-            if peer in self._roster.followers and peer not in attempt.holders:
+            if peer in self._roster.followers and peer not in attempt.informed:
                 return f"{self._peers.name_of(peer)} does not hold it"
         return None
 
@@ -180,8 +175,8 @@ class Attempts:
 
     def _progress(self, attempt: Attempt) -> dict[str, pb.Progress]:
         followers, attempt_id = self._roster.followers, attempt.plan.attempt
-        holders = (peer for peer in attempt.participants if peer in attempt.holders)
-        return {peer: found for peer in holders if (found := followers[peer].progress(attempt_id)) is not None}
+        informed = (peer for peer in attempt.participants if peer in attempt.informed)
+        return {peer: found for peer in informed if (found := followers[peer].progress(attempt_id)) is not None}
 
     def _flows(self, attempt: Attempt) -> dict[str, Iterable[pb.Flow]]:
         return {peer: progress.flows for peer, progress in self._progress(attempt).items()}
@@ -194,9 +189,8 @@ class Attempts:
             self._statistics.committed(plan)
             if not attempt.adopted:
                 self._speeds.keep_only(self._roster.followers)
-                self._speeds.observe(
-                    Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._clock.now)
-                )
+                evidence = Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._clock.now)
+                self._speeds.observe(evidence)
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
@@ -204,7 +198,7 @@ class Attempts:
         verdict.attempt = plan.attempt
         order = pb.Order(verdict=verdict)
         for peer in attempt.participants:
-            if peer in attempt.holders:
+            if peer in attempt.informed:
                 self._roster.followers[peer].send(order)
 
 

@@ -20,7 +20,7 @@ _PROPOSAL_BYTES = 2 * 2**20  # in one plan
 
 
 def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
-    """Takes the contributors' steps in order of precedence. Differing metadata become proposals, in that order."""
+    """Takes the trainers' steps in order of precedence. Differing metadata become proposals, in that order."""
     unused = functools.reduce(operator.and_, (int.from_bytes(step.unused, "little") for step in steps))
     combined = pb.Step(history=steps[0].history, unused=unused.to_bytes(len(steps[0].unused), "little"))
     votes = Counter(step.note for step in steps)

@@ -3,9 +3,7 @@
 import math
 
 from averager.swarm.membership.runs import TrainerEntry
-from averager.swarm.state.clock import Clock
-from averager.swarm.state.ledger import Ledger
-from averager.swarm.state.peers import KnownPeers
+from averager.swarm.state import Clock, KnownPeers, Ledger
 from averager.text import rank_in_words
 from averager.wire import pb
 from averager.wire.manifests import ManifestBuilder, first_difference

@@ -45,24 +45,24 @@ class Scheduler:
         self._attendance = Attendance()
         self._last_round = self._last_size = 0  # the last round's number, and how many trainers it had
         self._last_signature: Signature | None = None
-        self._stepped_at = 0.0
+        self._updated_at = 0.0
         self.reset_timers()
 
     def reset_timers(self) -> None:
         self._quorum_at: float | None = None
         self._mismatch_at: float | None = None
         self._explain_at: float | None = None
-        self._awaited: list[str] = []  # the trainers that the last step waited for
+        self._awaited: list[str] = []  # the trainers that the last update waited for
         self.explained: dict[tuple[str, int], str] = {}  # by trainer and serial
 
-    def step(self, run: Run, attempt: Attempt | None, all_runs: Iterable[str]) -> None:
+    def update(self, run: Run, attempt: Attempt | None, all_runs: Iterable[str]) -> None:
         now, key = self._clock.now, self._key
         for entry in run.entries:
             if key in entry.offers and entry.offers[key].state == pb.OFFER_STATE_READY:
                 self._ledger.drop_impossible(entry.offers[key])
             self._last_round = max(self._last_round, self._ledger.last_round(entry.id, key))
-        self._statistics.awaited(run.name, self._awaited, now - self._stepped_at)
-        self._awaited, self._stepped_at = [], now
+        self._statistics.awaited(run.name, self._awaited, now - self._updated_at)
+        self._awaited, self._updated_at = [], now
         who = Readiness(run, key, limits.after(self._last_round), self._attendance, self._penalties)
         if reason := self._watch(who, attempt) if attempt else self._plan(who, all_runs):
             self._explain(who, reason)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from averager.swarm.links.shares import fractions_of
-from averager.swarm.state.clock import Clock
+from averager.swarm.state import Clock
 from averager.wire import pb
 from averager.wire.phases import is_first, is_last
 from averager.wire.vector import length_of

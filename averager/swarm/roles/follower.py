@@ -63,7 +63,7 @@ class Follower:
         for notice in self._member.on_order(order):
             self.send(notice)
 
-    def step(self) -> bool:
+    def update(self) -> bool:
         """Returns whether the leader still counts as alive."""
         clock, revoked = self._clock, self._revocations.by_name
         if clock.reached(self._heard_at + clock.silence_seconds):

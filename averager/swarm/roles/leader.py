@@ -88,7 +88,7 @@ class Leader:
             self.roster.drop(follower.info.id, "closed its connection")
         self._peer_on.pop(stream, None)
 
-    def step(self) -> None:
+    def update(self) -> None:
         self.roster.followers[self._peers.me.id].report = self._member.report()
         self.roster.check()
         self._penalties.forget_gone(self.roster.followers)
@@ -162,4 +162,4 @@ class Leader:
         for name, run in offered.items():
             if name not in self._active:
                 self._active[name] = self._idle.pop(name) if name in self._idle else self._new_scheduler(name[1])
-            self._active[name].step(run, under_way.get(name), self.runs)
+            self._active[name].update(run, under_way.get(name), self.runs)

@@ -44,7 +44,7 @@ class Seeker:
         self.exhausted = False  # everyone has been asked, and nobody can lead
         self.reason = "looking for the swarm's leader"
 
-    def step(self) -> Follow | Lead | None:
+    def update(self) -> Follow | Lead | None:
         me = self._peers.me
         answers = {address: self._ask(address) for address in self._join}
         failed, undecided = self._walk_line(answers)
@@ -65,10 +65,9 @@ class Seeker:
         for address, greeting in others:
             leader = greeting.leadership.leader
             is_out_of_reach = isinstance(answers.get(self._peers.address_of(leader)), DialFailure)
+            is_followable = leader.id and not self._revocations.apply_to(leader.id)
+            can_carry = is_followable and may_speak_for(greeting.peer.id, me.id)
             # A tunnel waits a heartbeat: the other peer may only be late in noticing the leader's death.
-            can_carry = (
-                leader.id and may_speak_for(greeting.peer.id, me.id) and not self._revocations.apply_to(leader.id)
-            )
             if can_carry and is_out_of_reach and self._clock.reached(self._since + self._clock.heartbeat_seconds):
                 return Follow(leader, address, carrier=greeting.peer.id)
         if any(self._must_wait_for(greeting) for _, greeting in others) or undecided:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from averager.swarm.effects import Dial, HangUp, Send, StreamId
-from averager.swarm.state.outbox import Outbox
+from averager.swarm.state import Outbox
 from averager.wire import pb
 
 _MOST_TUNNELS = 32

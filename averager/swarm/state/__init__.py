@@ -8,6 +8,8 @@ from averager.swarm.state.outbox import Outbox
 from averager.swarm.state.peers import KnownPeers
 from averager.swarm.state.revocations import Revocations
 
+__all__ = ["Clock", "KnownPeers", "Ledger", "NodeState", "Outbox", "Revocations"]
+
 
 class NodeState(NamedTuple):
     clock: Clock

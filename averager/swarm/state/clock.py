@@ -19,7 +19,7 @@ class Clock:
 
     @property
     def deadline(self) -> float:
-        """The system time at which the node wants its next step."""
+        """The system time at which the node wants its next update."""
         return self._system_time + self._wake_at - self.now
 
     def advance(self, system_time: float) -> float:

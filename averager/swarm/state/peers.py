@@ -23,7 +23,7 @@ class KnownPeers:
         self.term = 0
         self.roster: dict[str, pb.PeerInfo] = {me.id: me}
         self.lost: dict[str, LostPeer] = {}
-        self.joined_at: dict[str, str] = {}  # by join address: the id of the peer that answered there
+        self.id_by_address: dict[str, str] = {}  # of the peers that answered at the join addresses
         self._clock, self._outbox = clock, outbox
 
     def raise_term(self, term: int) -> None:
@@ -52,11 +52,11 @@ class KnownPeers:
             self.me.reachability, self.me.unreachable_reason = pb.REACHABILITY_UNCHECKED, ""
 
     def record_join(self, address: str, peer_id: str) -> None:
-        self.joined_at[address] = peer_id
+        self.id_by_address[address] = peer_id
 
     def address_of(self, peer: pb.PeerInfo) -> str:
         """Behind port forwarding, the address that the user typed works where the advertised one may not."""
-        return next((typed for typed, found in reversed(self.joined_at.items()) if found == peer.id), peer.address)
+        return next((typed for typed, found in reversed(self.id_by_address.items()) if found == peer.id), peer.address)
 
     def name_of(self, peer_id: str) -> str:
         info = self.lost[peer_id].info if peer_id in self.lost else self.roster.get(peer_id)

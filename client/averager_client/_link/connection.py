@@ -13,7 +13,7 @@ from averager.config.settings import DEFAULT_SILENCE_SECONDS
 from averager.errors import AuthError, AveragerError, PeerError, ProtocolError, report_crash
 from averager.peer.attachment import LINGER_SECONDS
 from averager.peer.trainer_service import SLOWEST_REDIAL_SECONDS
-from averager.swarm.state.ledger import Ledger
+from averager.swarm.state import Ledger
 from averager.tasks import Signal, Silence, Tasks, wait_briefly
 from averager.transport.dialer import Dialer
 from averager.transport.pipes import Pipe
@@ -56,7 +56,7 @@ class ServerConnection:
         self._dialer, self._address = dialer, address
         self._session: Session | None = None
         self._failure: DialFailure | None = None
-        self._news = asyncio.Event()  # the trainer's state has changed
+        self._trainer_changed = asyncio.Event()
         self._has_given_up = False
         self._tasks, self._transfers = Tasks(self._crash), Tasks(self._crash)
 
@@ -86,7 +86,7 @@ class ServerConnection:
 
     def pause(self, paused: bool) -> None:
         self.trainer.paused = paused
-        self._news.set()
+        self._trainer_changed.set()
 
     def transfer(self, carry: Callable[[grpc.aio.Channel, Pipe], Coroutine[Any, Any, None]]) -> Pipe:
         """A pipe to or from the server, on a connection of its own."""
@@ -98,7 +98,7 @@ class ServerConnection:
         if not clean and self._session:
             self._session.end()
         self.trainer.leaving = True
-        self._news.set()
+        self._trainer_changed.set()
         self.changed.notify()
         await self._tasks.finish(LINGER_SECONDS if self.current else 0)
         await self._transfers.finish(SLOWEST_REDIAL_SECONDS)
@@ -140,26 +140,26 @@ class ServerConnection:
             if self._has_given_up:
                 return None
             call = Call(control, "TrainerService/Attach")
-            self._tasks.spawn(self._listen(call, session))
-            speaker = self._tasks.spawn(self._speak(call, session))
+            self._tasks.spawn(self._receive_heartbeats(call, session))
+            sender = self._tasks.spawn(self._send_heartbeats(call, session))
             try:
                 await session.silence.wait(lambda: session.silence_seconds, HEARTBEATS_PER_SILENCE)
             finally:
                 session.end()
-                speaker.cancel()
+                sender.cancel()
         return session.refusal
 
-    async def _speak(self, call: Call, session: Session) -> None:
+    async def _send_heartbeats(self, call: Call, session: Session) -> None:
         with suppress(StreamClosed):
             await call.send(pb.Presence(trainer=self.trainer, ledger=self.ledger))
             while True:
-                await wait_briefly(self._news, session.silence_seconds / HEARTBEATS_PER_SILENCE)
-                self._news.clear()
+                await wait_briefly(self._trainer_changed, session.silence_seconds / HEARTBEATS_PER_SILENCE)
+                self._trainer_changed.clear()
                 if session.silence.is_stopped:
                     return
                 await call.send(pb.Presence(trainer=self.trainer))
 
-    async def _listen(self, call: Call, session: Session) -> None:
+    async def _receive_heartbeats(self, call: Call, session: Session) -> None:
         try:
             while (attached := await call.receive(pb.Attached)) is not None and not session.silence.is_stopped:
                 self._on_attached(attached, session)
@@ -176,7 +176,7 @@ class ServerConnection:
         session.silence.heard()
         if attached.silence_seconds != session.silence_seconds:
             session.silence_seconds = attached.silence_seconds
-            self._news.set()
+            self._trainer_changed.set()
         self.trainer.name, self.trainer.seniority = attached.trainer.name, attached.trainer.seniority
         self.join_address = attached.address
         self.reasons = {waiting.key: waiting.reason for waiting in attached.waiting}

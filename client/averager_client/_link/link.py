@@ -25,7 +25,7 @@ from averager_client._link.remote import RemoteAttachment
 from averager_client._link.waiting import Deadline
 
 
-class Link:
+class PeerLink:
     def __init__(self, settings: PeerSettings, trainer: pb.Trainer, server: Address | None) -> None:
         """Attaches to a server or, without one, embeds a peer."""
         self.trainer = trainer  # the leader may change its name

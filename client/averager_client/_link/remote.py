@@ -16,7 +16,7 @@ from averager.peer.rounds import Outcome
 from averager.transport.frames import pack
 from averager.transport.pipes import Pipe, pull, push
 from averager.transport.receiving import receive_values
-from averager.transport.streams import CRASHED, Call, StreamClosed, unary
+from averager.transport.streams import CRASHED, Call, StreamClosed, ask_status, unary
 from averager.wire import pb
 from averager.wire.checks import M, check_plan
 from averager.wire.features import lack_of, needed_by
@@ -105,8 +105,7 @@ class RemoteAttachment:
     async def status(self) -> pb.Status:
         if session := self._connection.current:
             with suppress(StreamClosed):
-                request, seconds = pb.StatusRequest(), session.silence_seconds
-                return await unary(session.control, "PeerService/GetStatus", request, pb.Status, seconds)
+                return await ask_status(session.control, session.silence_seconds)
         return pb.Status(troubles=[self._connection.trouble or "the peer does not answer"])
 
     async def publish(self, training: pb.Training, *, confirm: bool) -> pb.HeadStatus:

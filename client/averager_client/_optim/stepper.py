@@ -107,10 +107,8 @@ class Stepper:
     def catch_up(self, *, returning: bool) -> None:
         """With `returning`, the run is asked to wait for this trainer once it is close."""
         replica, failures = self._replica, Counter[str]()
-        deadline, had_work = (
-            Deadline(self._trainer.timeout_seconds),
-            bool(self._work.samples and replica.history.samples),
-        )
+        deadline = Deadline(self._trainer.timeout_seconds)
+        had_work = bool(self._work.samples and replica.history.samples)
         while (status := self.publish(confirm=True)).donors:
             donor = min(status.donors, key=lambda donor: failures[donor.trainer])
             # Every other try goes through the leader, which may reach a donor that this peer cannot.

@@ -21,14 +21,14 @@ from averager.config.settings import PeerSettings
 from averager.config.values import parse_count, parse_name, parse_number
 from averager.errors import ConfigError, RunEnded
 from averager.identity import name_prefix, new_id
-from averager.monitor.report import status_report
+from averager.monitor.report import read_status
 from averager.security.access import invite_in
 from averager.wire import pb
 from averager.wire.features import own_features
 from averager.wire.manifests import require_same_model
 from averager_client._link import background
 from averager_client._link.background import uninterrupted
-from averager_client._link.link import Link
+from averager_client._link.link import PeerLink
 from averager_client._link.waiting import Deadline
 from averager_client._rounds.checkpoint import load_states, save_states
 from averager_client._rounds.inputs import Inputs, Tensors
@@ -93,8 +93,8 @@ class Averager:
             patience_seconds=parse_number(patience, "patience", 0),
             features=own_features(),
         )
-        codec = parse_compression(compression)
-        rule = parse_reduction(reduction, codec)
+        chosen = parse_compression(compression)
+        rule = parse_reduction(reduction, chosen)
         timeout_seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
         server = None if peer is None else parse_destination(peer, "peer")
         settings.require_protection(server)
@@ -102,8 +102,8 @@ class Averager:
         self._keys: dict[str, KeyState] = {}
         self._pauses = 0
         self._lock = threading.Lock()
-        self._link = Link(settings, trainer, server)
-        self._trainer = Trainer(self._link, codec, rule, timeout_seconds)
+        self._link = PeerLink(settings, trainer, server)
+        self._trainer = Trainer(self._link, chosen, rule, timeout_seconds)
         atexit.register(self._close_at_exit)
 
     @property
@@ -135,14 +135,14 @@ class Averager:
     def average_async(
         self, tensors: Tensors, *, weight: float = 1.0, key: str = "", timeout: float | None = None
     ) -> RoundFuture:
-        """Like `average`, on a snapshot of the tensors. The future's `result()` overwrites them."""
+        """Like `average`, on copies of the tensors. The future's `result()` overwrites them."""
         inputs = Inputs(tensors)
-        snapshot = {name: tensor.clone() for name, tensor in inputs.tensors.items()}
+        copies = {name: tensor.clone() for name, tensor in inputs.tensors.items()}
         with ExitStack() as in_flight:
             round = self._new_round(weight, key, timeout, in_flight)
-            finish_work(snapshot.values())
-            round.require_finite(snapshot)  # now, so that the call which made the error raises it
-            return RoundFuture(functools.partial(_run, round, snapshot, inputs, in_flight.pop_all()), round.reason)
+            finish_work(copies.values())
+            round.require_finite(copies)  # now, so that the call which made the error raises it
+            return RoundFuture(functools.partial(_run, round, copies, inputs, in_flight.pop_all()), round.reason)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ class Averager:
 
     def status(self) -> dict[str, Any]:
         """The swarm's peers and trainers, and what rounds are waiting for, as plain values."""
-        return status_report(self._link.status())
+        return read_status(self._link.status()).as_dict()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the compressor's state, for `torch.save`. Only PowerSGD has any."""
@@ -229,12 +229,12 @@ class Averager:
                 self._link.pause(self._pauses > 0)
 
 
-def _run(round: Round, snapshot: Named, inputs: Inputs, in_flight: ExitStack) -> Callable[[], RoundResult]:
+def _run(round: Round, copies: Named, inputs: Inputs, in_flight: ExitStack) -> Callable[[], RoundResult]:
     """Takes the round to its end and frees its key. Returns the function that writes the mean."""
     with in_flight:
-        result = round.begin(Payload(snapshot)).wait()
+        result = round.begin(Payload(copies)).wait()
         round.commit()
-        finish_work(snapshot.values())
+        finish_work(copies.values())
     return functools.partial(_write, round, result, inputs)
 
 

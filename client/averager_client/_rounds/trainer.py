@@ -7,7 +7,7 @@ from collections.abc import Callable
 from averager.compression.compressors.base import Payload
 from averager.compression.setting import Compression
 from averager.wire import pb
-from averager_client._link.link import Link
+from averager_client._link.link import PeerLink
 from averager_client._rounds.inputs import SOURCE_DTYPES
 from averager_client._rounds.results import RoundResult
 
@@ -16,7 +16,9 @@ _RECENT_SECONDS = 10.0  # over which the rate of samples is smoothed
 
 
 class Trainer:
-    def __init__(self, link: Link, compression: Compression, reduction: pb.Reduction.ValueType, timeout_seconds: float):
+    def __init__(
+        self, link: PeerLink, compression: Compression, reduction: pb.Reduction.ValueType, timeout_seconds: float
+    ):
         self.link, self.compression, self.reduction = link, compression, reduction
         self.timeout_seconds = timeout_seconds
         self.serials = itertools.count(1)

@@ -28,7 +28,7 @@ def replace_first_document(monkeypatch):
 
         async def first(pipe, document):
             monkeypatch.setattr(donor, "_send", send)
-            await replacement(pipe, b"".join(document.parts(2**20)))
+            await replacement(pipe, b"".join(document.pieces(2**20)))
 
         monkeypatch.setattr(donor, "_send", first)
 

@@ -157,7 +157,7 @@ def without(*path):
         for key in path[:-1]:
             parent = parent[key]
         del parent[path[-1]]
-        return b"".join(Document({"snapshot": snapshot}).parts(2**20))
+        return b"".join(Document({"snapshot": snapshot}).pieces(2**20))
 
     return spoil
 

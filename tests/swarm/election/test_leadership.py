@@ -158,7 +158,7 @@ def test_a_peer_that_was_found_unreachable_follows_a_new_leader_that_greets_it(w
     world.at_next("hello", lambda _: setattr(a, "dialable", False))
     for machine in server, a:
         world.start(machine)
-        world.run(5)
+        world.run(8)
     assert world.node_on(a).peers.me.reachability == pb.REACHABILITY_OUTBOUND_ONLY
 
     world.kill(server)

@@ -18,7 +18,7 @@ from averager.transport.pipes import STATE_CHUNK_BYTES, Pipe
 from averager.wire import pb
 from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 from averager.wire.history import history_after
-from averager_client._link.link import Link
+from averager_client._link.link import PeerLink
 from averager_client._optim.work import Work
 
 logger = logging.getLogger("averager")
@@ -35,7 +35,7 @@ class _ReaderGone(Exception):
 
 
 class DonorService:
-    def __init__(self, link: Link, work: Work, journal: Journal) -> None:
+    def __init__(self, link: PeerLink, work: Work, journal: Journal) -> None:
         self._link, self._changed, self._replica, self._journal = link, work.changed, work.replica, journal
         self._snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in work.pending.values())
@@ -110,8 +110,8 @@ class DonorService:
 
 
 async def _send(pipe: Pipe, document: Document) -> None:
-    for part in document.parts(STATE_CHUNK_BYTES):
-        if not await pipe.put(part):
+    for piece in document.pieces(STATE_CHUNK_BYTES):
+        if not await pipe.put(piece):
             raise _ReaderGone
         await asyncio.sleep(0)
 

@@ -42,12 +42,12 @@ class Download:
         background.soon(self._pipe.close)
 
     def _more(self) -> list[bytes]:
-        parts = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")
-        if any(parts):
+        pieces = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")
+        if any(pieces):
             self._deadline = Deadline(self._timeout_seconds)  # only a download that stands still times out
         if time.monotonic() > self._shown_at + _PROGRESS_SECONDS:
             self._shown_at = time.monotonic()
             # As a warning, which shows without any set-up: the training loop stands still meanwhile.
             done, size = self._reader.read_bytes / 1e6, self._reader.size_bytes / 1e6
             logger.warning("Catching up from %r: %.1f of %.1f MB.", self._donor, min(done, size), size)
-        return parts
+        return pieces
