@@ -58,6 +58,10 @@ class OverLimit(ProtocolError):
     """Something is past one of a peer's limits."""
 
 
+class DonorFailed(ProtocolError):
+    """A donor could not send its replica, and has said why."""
+
+
 class StartAgain(AveragerError):
     """Too few trainers of a round's first phase are left for the next. The client handles this itself."""
 

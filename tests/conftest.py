@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import Swarm
 
+pytest.register_assert_rewrite("tests.client.optim.learners")
+
 # Many trainers share this process, and their thread pools would fight over the cores.
 torch.set_num_threads(1)
 

@@ -3,15 +3,18 @@
 import pytest
 import torch
 
+from averager.peer.attachment import LocalAttachment
 from averager.peer.trainer_service import TrainerService
+from averager.replica.replica import Replica
 from averager.transport.streams import Call
 from averager.wire import pb
 from averager_client import PeerError
+from averager_client._link import background
 from averager_client._link.connection import ServerConnection
 from averager_client._optim.catch_up import donor
 from tests.client.optim.learners import Learner, alone, assert_identical, batch, mlp, train
 from tests.crashes.conftest import CAUSE
-from tests.support import start, wait_until_offered
+from tests.support import start, wait_until, wait_until_offered
 
 CRASHED = f"failed unexpectedly: .*{CAUSE}"
 
@@ -59,12 +62,56 @@ def test_a_failure_while_waiting_for_state_requests_is_raised_by_the_next_step(s
         train([learner], 2)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(donor.DonorService, "_send_all"), (donor, "_keep_alive")])
-def test_a_donor_that_fails_leaves_with_the_cause_and_another_serves(sabotage, any_swarm, owner, name):
+def test_a_failure_of_the_server_to_pass_on_state_requests_reaches_the_trainer(sabotage, swarm):
+    sabotage.once(TrainerService, "NextWish")
+    averager = swarm.trainer(peer=swarm.server().address)
+
+    with pytest.raises(PeerError, match=CRASHED):
+        Learner(averager).step(batch(0))  # it would wait for a second trainer
+
+
+def test_a_failure_while_sync_waits_for_the_leader_is_not_taken_for_being_up_to_date(sabotage, swarm, dead_address):
+    averager = swarm.trainer(join=dead_address, outbound_only=True)
+    link, call = averager._link, start(Learner(averager).optimizer.sync)
+    wait_until(lambda: link.trainer.training.serial == 2, "it has asked for the head")
+
+    sabotage.once(LocalAttachment, "status")
+    background.soon(lambda: link.tasks.spawn(link._attachment.status()))
+
+    with pytest.raises(PeerError, match=CRASHED):
+        call.result()
+
+
+def test_a_donor_that_cannot_make_a_snapshot_trains_on_and_the_asker_raises_the_cause(sabotage, any_swarm):
+    veteran = alone(any_swarm)
+    train([veteran], 2)
+    newcomer = Learner(any_swarm.trainer(min_trainers=1), mlp(seed=1))
+    sabotage.always(Replica, "snapshot", times=3)
+
+    with pytest.raises(PeerError, match=f"from {veteran.name!r} failed: sending the replica {CRASHED}"):
+        newcomer.optimizer.sync()
+
+    veteran.step(batch(2))
+    newcomer.optimizer.sync()
+    assert_identical(veteran, newcomer)
+
+
+def test_a_donor_that_fails_once_is_asked_again(sabotage, any_swarm):
+    veteran = alone(any_swarm)
+    train([veteran], 2)
+    newcomer = Learner(any_swarm.trainer(min_trainers=1), mlp(seed=1))
+    sabotage.once(Replica, "snapshot")
+
+    newcomer.optimizer.sync()
+
+    assert_identical(veteran, newcomer)
+
+
+def test_a_donor_whose_background_task_fails_leaves_with_the_cause_and_another_serves(sabotage, any_swarm):
     donors = [alone(any_swarm), alone(any_swarm)]
     train(donors, 2)
     newcomer = Learner(any_swarm.trainer(min_trainers=1), mlp(seed=1))
-    sabotage.once(owner, name)
+    sabotage.once(donor, "_keep_alive")
 
     newcomer.optimizer.sync()
 

@@ -88,7 +88,9 @@ class PeerLink:
 
     def publish(self, training: pb.Training, key: str, deadline: Deadline, *, confirm: bool) -> pb.HeadStatus:
         self.require_open()
-        return deadline.run(self._attachment.publish(training, confirm=confirm), lambda: self.reason(key))
+        status = deadline.run(self._attachment.publish(training, confirm=confirm), lambda: self.reason(key))
+        self.require_open()  # a link that closed meanwhile gives an empty status, which looks like the head's
+        return status
 
     def request_state(self, request: pb.StateRequest) -> Pipe:
         return background.run(self._attachment.take(request))

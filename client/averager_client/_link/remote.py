@@ -1,4 +1,8 @@
-"""The attachment to a peer in another process, with the methods of `LocalAttachment`. It outlives restarts."""
+"""The attachment to a peer in another process, with the methods of `LocalAttachment`. It outlives restarts.
+
+- A contribution that is sent again keeps its serial, so it counts at most once.
+- A withdrawn contribution is never sent again, and its upload is never completed.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -61,7 +65,7 @@ class RemoteAttachment:
                         raise PeerError(f"The peer refused this contribution: {error}.") from None
                     if not submission.withdrawn:
                         offer.failures += 1
-                        session.end()  # the same serial goes again, so it still counts at most once
+                        session.end()
             return None
         finally:
             if self._submissions.get(offer.key) is submission:
@@ -119,10 +123,13 @@ class RemoteAttachment:
         return self._connection.transfer(functools.partial(pull, request))
 
     async def next_request(self) -> tuple[pb.StateRequest, Pipe]:
-        request = await self._ask("NextWish", pb.TrainerId(trainer=self.trainer.id), pb.StateRequest)
-        if request is None:
-            raise PeerError("The trainer has left.")
-        return request, self._connection.transfer(functools.partial(push, request.ticket))
+        """Outlasts any failure to attach, which is for the training loop's calls to raise."""
+        me = pb.TrainerId(trainer=self.trainer.id)
+        while True:
+            if (session := self._connection.current) is None:
+                await self._connection.changed.wait()
+            elif request := await _ask_once(session, "NextWish", me, pb.StateRequest):
+                return request, self._connection.transfer(functools.partial(push, request.ticket))
 
     async def close(self, *, clean: bool = True) -> None:
         for submission in self._submissions.values():
@@ -153,12 +160,8 @@ class RemoteAttachment:
     async def _ask(self, method: str, request: Message, kind: type[M]) -> M | None:
         """Asks again in each new session until there is an answer. None once the trainer has left."""
         while session := await self._connection.session():
-            try:
-                return await unary(session.control, f"TrainerService/{method}", request, kind)
-            except StreamClosed as error:
-                if error.code == CRASHED:
-                    raise PeerError(f"The peer could not answer: {error}.") from None
-                session.end()
+            if answer := await _ask_once(session, method, request, kind):
+                return answer
         return None
 
     async def _ask_promptly(self, session: Session, method: str, key: str, serial: int, kind: type[M]) -> M:
@@ -166,6 +169,17 @@ class RemoteAttachment:
 
     def _name(self, key: str, serial: int) -> pb.ContributionId:
         return pb.ContributionId(trainer=self.trainer.id, key=key, serial=serial)
+
+
+async def _ask_once(session: Session, method: str, request: Message, kind: type[M]) -> M | None:
+    """None if the call broke off, which ends the session."""
+    try:
+        return await unary(session.control, f"TrainerService/{method}", request, kind)
+    except StreamClosed as error:
+        if error.code == CRASHED:
+            raise PeerError(f"The peer could not answer: {error}.") from None
+        session.end()
+        return None
 
 
 async def _upload(call: Call, submission: _Submission, manifest: Sequence[pb.TensorSpec], source: Source) -> None:

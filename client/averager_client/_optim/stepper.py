@@ -1,6 +1,6 @@
 """Takes a replica through the run's steps, and back to the head whenever it falls behind.
 
-- At most one step is in flight, from `begin` until `finish`.
+- At most one step is in flight, from `begin` until `finish`. Its payload is `work.pending`, which must not change.
 - The journal holds consecutive steps up to the replica's history, or nothing.
 """
 
@@ -9,16 +9,17 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 
 from averager.compression.compressors.base import Payload
-from averager.errors import Behind, MismatchError, NonFiniteError, NoWeight, ProtocolError
+from averager.errors import Behind, DonorFailed, MismatchError, NonFiniteError, NoWeight, PeerError, ProtocolError
 from averager.replica.journal import Journal
 from averager.replica.replica import Replica, Tree, require_no_nan
 from averager.replica.steps import CommittedStep
+from averager.text import sentence
 from averager.wire import pb
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
@@ -35,6 +36,7 @@ logger = logging.getLogger("averager")
 
 _LARGEST_SNAPSHOT_MODELS = 16  # no optimizer's state is anywhere near this many times its model
 _LARGEST_SNAPSHOT_EXTRA_BYTES = 2**28
+_TRIES_A_DONOR = 3
 
 
 class Stepper:
@@ -67,13 +69,14 @@ class Stepper:
         self._show_step()
         return trainer.link.publish(training, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=confirm)
 
-    def begin(self) -> tuple[Round, Payload]:
-        """Fixes this trainer's contribution to the next step and offers it, without waiting for anyone."""
+    def begin(self, in_flight: ExitStack) -> tuple[Round, Payload]:
+        """Offers this trainer's work for the next step, and waits for nobody. Closing `in_flight` withdraws it."""
         trainer, work = self._trainer, self._work
         with work.changing():
             step = work.propose(payload := work.contribution(), self._settings(work.replica))
         offer = pb.Offer(key=OPTIMIZER_KEY, weight=work.samples, terms=self._terms, step=step)
-        return Round(trainer, self._key, offer, Deadline(trainer.timeout_seconds)).begin(payload), payload
+        round = in_flight.enter_context(Round(trainer, self._key, offer, Deadline(trainer.timeout_seconds)))
+        return round.begin(payload), payload
 
     def finish(self, round: Round, payload: Payload) -> bool:
         """Waits for the mean and applies it. Returns false if the replica turns out to have drifted."""
@@ -87,7 +90,8 @@ class Stepper:
         """Takes part in the run's next step. A replica that had to catch up has nothing to give, and only receives."""
         while True:
             try:
-                in_step = self.finish(*self.begin())
+                with ExitStack() as in_flight:
+                    in_step = self.finish(*self.begin(in_flight))
             except Behind:
                 self.catch_up(returning=True)
                 if after_catching_up:
@@ -118,7 +122,10 @@ class Stepper:
                 self._fetch(request, returning=returning)
             except ProtocolError as error:
                 failures[donor.trainer] += 1
-                self._pause_after(f"catching up from {donor.name!r} failed: {error}", failures.total(), deadline)
+                reason = f"catching up from {donor.name!r} failed: {error}"
+                if isinstance(error, DonorFailed) and failures[donor.trainer] >= _TRIES_A_DONOR:
+                    raise PeerError(sentence(reason)) from None  # it is the donor with the fewest failures
+                self._pause_after(reason, failures.total(), deadline)
                 continue
             logger.info("Caught up from %r, to step %d.", donor.name, replica.history.step)
             if not returning and replica.history.samples >= request.head.samples:

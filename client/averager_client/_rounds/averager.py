@@ -189,7 +189,7 @@ class Averager:
         return f"Averager(run={trainer.run!r}, name={trainer.name!r}, address={self.address!r})"
 
     def _new_round(self, weight: float, key: str, timeout: float | None, in_flight: ExitStack) -> Round:
-        """The key stays taken until `in_flight` is closed."""
+        """Closing `in_flight` withdraws the offer, and frees the key."""
         key = parse_name(key, "key", may_be_empty=True)
         if key == OPTIMIZER_KEY:
             raise ConfigError(f"The key {key!r} is kept for SwarmOptimizer and DiLoCo. Choose another.")
@@ -204,7 +204,7 @@ class Averager:
             if not own.in_flight.acquire(blocking=False):
                 raise ConfigError(f"A round is already in flight on key {key!r}. Wait for it, or use another key.")
             in_flight.callback(own.in_flight.release)
-        return round
+        return in_flight.enter_context(round)
 
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""

@@ -1,12 +1,12 @@
 """One contribution's way through a round: `begin`, `wait`, and then `write`.
 
-Until `commit` or `write`, nothing has changed. If `begin` or `wait` raises, the peer no longer holds the offer.
+Until `commit` or `write`, nothing has changed. Leaving the `with` block withdraws an offer that is still open.
 """
 
 import concurrent.futures
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Self
 
 import torch
@@ -29,7 +29,7 @@ from averager_client._rounds.results import RoundResult
 from averager_client._rounds.trainer import Trainer
 
 
-class Round:
+class Round(AbstractContextManager["Round"]):
     """Its methods never run on the background thread. The payload must not change until `commit` or `write`."""
 
     def __init__(self, trainer: Trainer, key: KeyState, offer: pb.Offer, deadline: Deadline) -> None:
@@ -43,9 +43,12 @@ class Round:
         self.plan = pb.Plan()  # of the last phase that has arrived
         self.means: list[Sequence[Encoded]] = []
 
+    def __exit__(self, *_: object) -> None:
+        self._withdraw()
+
     def begin(self, payload: Payload) -> Self:
         """Offers the first phase, and does not wait for the network."""
-        with self._withdrawing_on_error():
+        with self._skipping_if_not_finite():
             self._payload, self._compressor = payload, self._key.compressor_for(payload, self._offer.weight)
             if self._key.unsettled is None:  # else the state is not final yet, and `wait` makes the offer
                 self._offer_next_phase()
@@ -53,7 +56,7 @@ class Round:
 
     def wait(self) -> RoundResult:
         """Goes through the remaining phases, until the whole mean is here."""
-        with self._withdrawing_on_error():
+        with self._skipping_if_not_finite():
             if self._future is None:
                 self._settle_last_call()
             while len(self.means) < self._compressor.phases:
@@ -89,7 +92,7 @@ class Round:
 
     def require_finite(self, tensors: Named) -> None:
         """The check that `begin` makes too."""
-        with self._withdrawing_on_error():
+        with self._skipping_if_not_finite():
             require_finite(tensors if self._offer.weight else {})
 
     def reason(self) -> str:
@@ -141,13 +144,11 @@ class Round:
         return withdrawal
 
     @contextmanager
-    def _withdrawing_on_error(self) -> Iterator[None]:
-        with ExitStack() as on_error, torch.inference_mode():
-            on_error.callback(self._withdraw)
-            try:
+    def _skipping_if_not_finite(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
                 yield
-            except NonFiniteError:
-                self._withdraw()
-                self._link.skip(self._offer)  # the others need not wait
-                raise
-            on_error.pop_all()
+        except NonFiniteError:
+            self._withdraw()
+            self._link.skip(self._offer)  # the others need not wait
+            raise

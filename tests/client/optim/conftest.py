@@ -3,8 +3,6 @@ import pytest
 from averager_client._optim.catch_up import donor
 from averager_client._optim.stepper import Stepper
 
-pytest.register_assert_rewrite("tests.client.optim.learners")
-
 
 @pytest.fixture
 def received(monkeypatch):

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import torch
 
 from tests.client.optim.learners import BATCH, Dial, Learner, plain_sgd
@@ -12,7 +14,7 @@ def test_begin_waits_for_nobody_and_finish_applies_the_mean(any_swarm):
         work.add_batch({"value": torch.tensor([gradient])}, BATCH)
         steppers.append(stepper)
 
-    in_flight = [stepper.begin() for stepper in steppers]
+    in_flight = [stepper.begin(ExitStack()) for stepper in steppers]
     assert [learner.model.value.item() for learner in learners] == [0, 0]
 
     for stepper, step in zip(steppers, in_flight, strict=True):

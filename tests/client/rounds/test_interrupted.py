@@ -22,6 +22,8 @@ from averager.peer.peer import Peer
 from averager.v1.swarm_pb2 import Offer, Trainer
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32
 from averager_client import RoundTimeout, TensorError
+from averager_client._rounds.round import Round
+from tests.client.optim.learners import Learner, batch
 from tests.client.rounds.gradients import assert_same_state, gradients, pending_error
 from tests.support import (
     average_together,
@@ -32,6 +34,7 @@ from tests.support import (
     start,
     together,
     wait_until,
+    wait_until_offered,
 )
 
 SEVENS = struct.pack("<f", 7) * 4  # how a relay recognises a tensor of sevens
@@ -112,6 +115,21 @@ def test_ctrl_c_in_powersgds_commit_waits_until_the_tensors_are_written_too(swar
         trainer.average({"matrix": tensor})
 
     torch.testing.assert_close(tensor + pending_error(trainer), before)
+
+
+@pytest.mark.parametrize("through_an_optimizer", [False, True])
+def test_ctrl_c_right_after_the_offer_withdraws_it(swarm, monkeypatch, through_an_optimizer):
+    trainer = swarm.trainer()
+
+    def interrupt(_):
+        wait_until_offered(trainer)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Round, "wait", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Learner(trainer).step(batch(0)) if through_an_optimizer else trainer.average(torch.ones(3))
+
+    assert not trainer._link._attachment.reasons()
 
 
 def test_a_reducer_that_cannot_sum_loses_its_share(swarm, monkeypatch, caplog):

@@ -1,16 +1,15 @@
 """Answers other trainers' requests to catch up, in the background, whatever the training loop is doing.
 
 An answer is a sequence of documents: {"snapshot": …} if replay will not do, then {"step": …} for each later step,
-those taken meanwhile included, and {"end": true}.
+those taken meanwhile included, and {"end": true}. If the donor fails, the last is {"failure": its cause}.
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from averager.errors import AveragerError
+from averager.errors import report_crash
 from averager.replica.documents import Document
 from averager.replica.journal import Journal
 from averager.replica.steps import CommittedStep
@@ -20,8 +19,6 @@ from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 from averager.wire.history import history_after
 from averager_client._link.link import PeerLink
 from averager_client._optim.work import Work
-
-logger = logging.getLogger("averager")
 
 T = TypeVar("T")
 
@@ -46,11 +43,10 @@ class DonorService:
     async def _serve(self) -> None:
         answers: set[asyncio.Task[None]] = set()
         try:
-            with suppress(AveragerError):  # the training loop hears of it too
-                while True:
-                    request, pipe = await self._link.next_state_request()
-                    answers.add(answer := self._link.transfers.spawn(self._answer(request, pipe)))
-                    answer.add_done_callback(answers.discard)
+            while True:
+                request, pipe = await self._link.next_state_request()
+                answers.add(answer := self._link.transfers.spawn(self._answer(request, pipe)))
+                answer.add_done_callback(answers.discard)
         except asyncio.CancelledError:
             for answer in answers:  # the model is about to hold weights that are not this history's
                 answer.cancel()
@@ -59,12 +55,11 @@ class DonorService:
     async def _answer(self, request: pb.StateRequest, pipe: Pipe) -> None:
         keeping_alive = self._link.tasks.spawn(_keep_alive(pipe))
         try:
-            with self._journal.reading() as reader:
+            with suppress(_ReaderGone), self._journal.reading() as reader:
                 await self._send_all(request, pipe, reader)
-        except _ReaderGone:
-            pass
-        except (AveragerError, RuntimeError) as error:
-            logger.warning("Another trainer cannot catch up from this one: %s", error)
+        except Exception as error:  # only the asker fails: this replica is intact, and may be the run's last
+            with suppress(_ReaderGone):
+                await _send(pipe, Document({"failure": report_crash("sending the replica", error)}))
         finally:
             keeping_alive.cancel()
             pipe.close()

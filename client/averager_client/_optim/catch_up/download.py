@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from averager.errors import ProtocolError
+from averager.errors import DonorFailed, ProtocolError
 from averager.replica.documents import Reader
+from averager.text import printable
 from averager.wire import pb
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
@@ -16,6 +17,7 @@ from averager_client._rounds.trainer import Trainer
 logger = logging.getLogger("averager")
 
 _PROGRESS_SECONDS = 3.0
+_LONGEST_CAUSE = 1000
 
 
 class Download:
@@ -34,6 +36,8 @@ class Download:
             document = self._reader.read()
             if not isinstance(document, dict):
                 raise ProtocolError("a document is not a dictionary")
+            if "failure" in document:
+                raise DonorFailed(printable(str(document["failure"])[:_LONGEST_CAUSE]))
             if "end" in document:
                 return
             yield document
