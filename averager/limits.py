@@ -22,6 +22,7 @@ REVOCATIONS = 4096
 # Of one round.
 REDUCERS = 16  # so that streams grow with n, not n²
 PROPOSALS = 16  # versions of a step's metadata
+PROPOSAL_BYTES = 2 * 2**20  # of them all
 
 # Of one peer.
 TRAINERS_A_PEER = 256

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from averager import limits
 from averager.errors import ProtocolError
 from averager.wire import pb
 
@@ -63,7 +64,7 @@ def holds_nan(tree: Any) -> bool:
 def _choose(proposals: Sequence[pb.Proposal], *, compare_settings: bool) -> bytes:
     """The first that is valid and that a majority agrees with, so that one trainer's NaN or drift cannot spread."""
     valid = [(proposal, metadata) for proposal in proposals if (metadata := _if_valid(proposal.metadata))]
-    for proposal, metadata in valid:
+    for proposal, metadata in valid[: limits.PROPOSALS]:  # so that the time grows with n, not n²
         agreeing = sum(other.votes for other, theirs in valid if _agree(metadata, theirs, compare_settings))
         if 2 * agreeing > sum(other.votes for other, _ in valid):
             return proposal.metadata

@@ -5,18 +5,15 @@ are averaged, and the rest catch up to it.
 """
 
 import functools
-import itertools
 import operator
 from collections import Counter
 from collections.abc import Sequence
 
-from averager import limits
 from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.wire import pb
 from averager.wire.greetings import is_dialable
 
 _DONORS_NAMED = 4
-_PROPOSAL_BYTES = 2 * 2**20  # in one plan
 
 
 def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
@@ -26,11 +23,8 @@ def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
     votes = Counter(step.note for step in steps)
     if len(votes) == 1:
         combined.note = steps[0].note
-        return combined
-    commonest = [metadata for metadata, _ in votes.most_common(limits.PROPOSALS)]
-    sizes = itertools.accumulate(map(len, commonest))
-    kept = {metadata for metadata, size in zip(commonest, sizes, strict=True) if size <= _PROPOSAL_BYTES}
-    combined.proposals.extend(pb.Proposal(metadata=data, votes=count) for data, count in votes.items() if data in kept)
+    else:
+        combined.proposals.extend(pb.Proposal(metadata=data, votes=count) for data, count in votes.items())
     return combined
 
 

@@ -11,8 +11,8 @@ from averager.swarm.links.shares import Candidate, assign_shares, chunk_values, 
 from averager.swarm.links.speeds import Speeds
 from averager.swarm.membership.roster import PeerEntry, Roster
 from averager.swarm.membership.runs import TrainerEntry
-from averager.swarm.planning.first_release import adapt_plan
 from averager.swarm.planning.heads import combine_steps
+from averager.swarm.planning.metadata_fallback import adapt_plan
 from averager.swarm.state import NodeState
 from averager.wire import pb
 from averager.wire.clipping import set_factors

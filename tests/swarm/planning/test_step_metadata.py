@@ -5,8 +5,8 @@ import math
 import pytest
 
 from averager import limits
-from averager.swarm.planning.first_release import adapt_plan
 from averager.swarm.planning.heads import combine_steps
+from averager.swarm.planning.metadata_fallback import adapt_plan
 from averager.wire import pb
 from averager.wire.features import METADATA_VOTE
 from averager.wire.step_metadata import StepMetadata, with_metadata_chosen
@@ -25,10 +25,27 @@ def test_the_leader_relays_bytes_that_it_could_not_read():
     assert [(p.metadata, p.votes) for p in plan_for([b"a", b"b", b"b"]).step.proposals] == [(b"a", 1), (b"b", 2)]
 
 
-def test_only_the_commonest_versions_are_relayed():
-    versions = [bytes([number]) for number in range(2 * limits.PROPOSALS)]
-    proposals = plan_for([*versions, versions[-1]]).step.proposals
-    assert [proposal.metadata for proposal in proposals] == [*versions[: limits.PROPOSALS - 1], versions[-1]]
+def decided(versions, reduction=pb.REDUCTION_MEAN):
+    """What newer trainers apply. The plan that they are sent must be within the limits."""
+    plan = adapt_plan(plan_for(versions, reduction), [pb.Trainer(features=[METADATA_VOTE])])
+    assert len(plan.step.proposals) <= limits.PROPOSALS
+    assert sum(len(proposal.metadata) for proposal in plan.step.proposals) <= limits.PROPOSAL_BYTES
+    return with_metadata_chosen(plan).step.note
+
+
+def test_seniority_decides_among_more_versions_than_a_plan_holds():
+    juniors = [with_rate(rate) for rate in range(2, 2 + limits.PROPOSALS)]
+    assert decided([with_rate(1), *juniors, *juniors]) == with_rate(1)
+
+
+def test_a_united_minority_does_not_outvote_a_majority_whose_bytes_differ():
+    majority = [StepMetadata({"lr": 1}, {"batches": number}).encode() for number in range(40)]
+    assert decided([with_rate(9)] * 16 + majority, pb.REDUCTION_MEDIAN) == majority[0]
+
+
+def test_large_versions_do_not_crowd_out_a_valid_one():
+    large = [bytes([number]) * limits.PROPOSAL_BYTES for number in range(2)]
+    assert decided([*large, with_rate(1)]) == with_rate(1)
 
 
 @pytest.mark.parametrize(
