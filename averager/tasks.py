@@ -40,11 +40,10 @@ class Signal:
     """Wakes every task that waits now, so that each can check its own condition."""
 
     def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[None]] = []
+        self._event = asyncio.Event()
 
     async def wait(self) -> None:
-        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
-        await waiter
+        await self._event.wait()
 
     async def until(self, condition: Callable[[], object], timeout_seconds: float | None = None) -> None:
         """Returns once the condition holds, or the time is up."""
@@ -54,10 +53,8 @@ class Signal:
                     await self.wait()
 
     def notify(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self._event.set()
+        self._event.clear()
 
 
 class Silence:

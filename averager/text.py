@@ -17,7 +17,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}"
 
 
-def counted(count: int, noun: str) -> str:
+def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

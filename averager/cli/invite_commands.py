@@ -15,7 +15,7 @@ from averager.security.access import authority_of
 from averager.security.credentials import NEVER
 from averager.security.invites import write_invite
 from averager.tasks import new_event_loop
-from averager.text import counted, suggest
+from averager.text import count_of, suggest
 from averager.transport.dialer import Dialer
 from averager.wire import pb
 from averager.wire.greetings import bare_greeting
@@ -50,7 +50,7 @@ def _effect_on(report: StatusReport, name: str) -> str:
     trainers = [fold(trainer.invite) for trainer in report.trainers if trainer.invite]
     if name not in peers + trainers:
         return f"Nobody of that name is in the swarm now.{suggest(name, peers + trainers)}"
-    return f"That removes {counted(peers.count(name), 'peer')} and {counted(trainers.count(name), 'trainer')}."
+    return f"That removes {count_of(peers.count(name), 'peer')} and {count_of(trainers.count(name), 'trainer')}."
 
 
 async def _spread(dialer: Dialer, address: str, revocation: pb.Revocation) -> StatusReport:

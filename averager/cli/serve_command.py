@@ -1,4 +1,4 @@
-"""`averager serve`."""
+"""`averager serve`. Its flags are declared in `config/settings.py`."""
 
 import asyncio
 import logging

@@ -111,6 +111,12 @@ class ServeSettings(PeerSettings, frozen=True):
         "text|json", "The format of the log. By default text.", default="text"
     )
 
+    @classmethod
+    def of(cls, **given: object) -> Self:
+        state_home = values.variable("XDG_STATE_HOME") or values.variable("LOCALAPPDATA") or "~/.local/state"
+        defaults = {"standalone": True, "listen": DEFAULT_LISTEN, "state_dir": os.path.join(state_home, "averager")}
+        return super().of(**defaults | without_none(given))
+
 
 OPTIONS = {name: field for name, field in ServeSettings.model_fields.items() if field.description}
 

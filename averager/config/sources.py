@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 from averager.config.secret import secret_from
-from averager.config.settings import DEFAULT_LISTEN, OPTIONS, ServeSettings, without_none
+from averager.config.settings import OPTIONS, ServeSettings, without_none
 from averager.config.values import read_text, variable
 from averager.errors import ConfigError
 from averager.text import suggest
@@ -27,10 +27,8 @@ def serve_settings(config: str | None, **flags: object) -> ServeSettings:
     ServeSettings.parse(flags, flag_of)
     if variable("AVERAGER_SECRET") or variable("AVERAGER_SECRET_FILE"):
         from_file.pop("secret_file", None)
-    state_home = variable("XDG_STATE_HOME") or variable("LOCALAPPDATA") or "~/.local/state"
-    defaults = {"listen": DEFAULT_LISTEN, "state_dir": os.path.join(state_home, "averager")}
-    values = defaults | from_file | from_variables | without_none(flags)
-    return ServeSettings.of(standalone=True, secret=secret_from(values.get("secret_file")), **values)
+    values = from_file | from_variables | without_none(flags)
+    return ServeSettings.of(secret=secret_from(values.get("secret_file")), **values)
 
 
 def flag_of(name: str) -> str:

@@ -1,4 +1,9 @@
-"""One attempt at one peer: every share goes out and comes back at once, and the mean is staged still encoded."""
+"""One attempt at one peer: every share goes out and comes back at once, and the mean is staged still encoded.
+
+- It reports STAGED only once it holds every chunk of the mean.
+- A failure is reported, and closes no lane. Only `close` does that, after the verdict.
+- After `close` it reads no source.
+"""
 
 import asyncio
 import functools

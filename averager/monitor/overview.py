@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from averager.monitor.report import PeerReport, RunReport, StatusReport, TrainerReport
-from averager.text import counted, duration, list_names, number, percent, printable, size
+from averager.text import count_of, duration, list_names, number, percent, printable, size
 
 _UNKNOWN = "-"
 _NOTABLE_WAIT_SECONDS = 1.0
@@ -74,12 +74,12 @@ def _headline(report: StatusReport) -> str:
     leader = next((peer for peer in report.peers if peer.id == report.leader), None)
     if leader is None:
         return "No leader just now: this is only what one peer knows"
-    members = f"{counted(len(report.peers), 'peer')} and {counted(len(report.trainers), 'trainer')}"
+    members = f"{count_of(len(report.peers), 'peer')} and {count_of(len(report.trainers), 'trainer')}"
     return f"{members}, led by {printable(leader.name)} in term {report.term}"
 
 
 def _run_section(name: str, run: RunReport) -> Section:
-    facts = [f"{counted(len(run.trainers), 'trainer')} (needs {run.min_trainers})", counted(run.rounds, "round")]
+    facts = [f"{count_of(len(run.trainers), 'trainer')} (needs {run.min_trainers})", count_of(run.rounds, "round")]
     if run.last_round_seconds is not None:
         facts.append(f"the last in {duration(run.last_round_seconds)}")
     rows = [_trainer_row(trainer, run) for trainer in run.trainers]
@@ -127,7 +127,9 @@ def _waits(run: RunReport) -> list[str]:
 
 
 def _clippings(run: RunReport) -> list[str]:
-    return [f"{t.name!r} was clipped in {counted(t.clipped_rounds, 'round')}" for t in run.trainers if t.clipped_rounds]
+    return [
+        f"{t.name!r} was clipped in {count_of(t.clipped_rounds, 'round')}" for t in run.trainers if t.clipped_rounds
+    ]
 
 
 def _peer_section(report: StatusReport) -> Section:

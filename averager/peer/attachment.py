@@ -1,4 +1,8 @@
-"""A trainer's place at a peer in the same process. Trainers in other processes reach one through `TrainerService`."""
+"""A trainer's place at a peer in the same process. Trainers in other processes reach one through `TrainerService`.
+
+- It has at most one contribution under way for each key.
+- A serial that was withdrawn is not offered again.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -29,8 +33,6 @@ def error_for(refusal: pb.Refusal) -> errors.AveragerError:
 
 
 class LocalAttachment:
-    """It has at most one contribution under way for each key."""
-
     def __init__(self, driver: Driver, rounds: Rounds, transfer: StateTransfer, trainer: pb.Trainer) -> None:
         self.trainer = trainer  # the leader may change its name
         self._driver, self._rounds, self._transfer = driver, rounds, transfer

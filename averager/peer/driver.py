@@ -21,7 +21,7 @@ from averager.swarm.status import status_of
 from averager.tasks import Signal, Tasks
 from averager.text import sentence
 from averager.transport.dialer import Dialer
-from averager.transport.streams import REFUSALS, Call, Stream, StreamClosed, ask_status
+from averager.transport.streams import ERROR_STATUSES, Call, Stream, StreamClosed, ask_status
 from averager.wire import pb
 from averager.wire.checks import parse
 
@@ -204,7 +204,7 @@ class Driver:
                     else:
                         node.on_notice(stream_id, parse(pb.Notice, data))
         except StreamClosed as error:
-            if error.code in REFUSALS and isinstance(stream, Call):
+            if error.code in ERROR_STATUSES and isinstance(stream, Call):
                 logger.warning("The leader has hung up on this peer: %s.", error)
         except ProtocolError as error:
             queue.error = error

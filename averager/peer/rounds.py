@@ -1,4 +1,8 @@
-"""Joins the trainers' waiting calls to the node's plans and verdicts, and to the exchanges between them."""
+"""Joins the trainers' waiting calls to the node's plans and verdicts, and to the exchanges between them.
+
+- A trainer has at most one waiting call for each key, and each call is answered once.
+- A call gets a mean only from a committed plan that names its serial.
+"""
 
 import asyncio
 import functools

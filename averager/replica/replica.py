@@ -1,7 +1,7 @@
 """A copy of all that is equal on a run's trainers: weights, buffers and optimizer state.
 
 - A step is a function of the replica and of the step's plan and mean alone, so equal histories mean equal state.
-- A replica that may differ from its history's gives that history up.
+- A replica that may have drifted from the others gives up its history, so that it must catch up.
 """
 
 import abc
@@ -52,7 +52,7 @@ class Replica(abc.ABC):
 
     def start_history(self) -> None:
         """Its id is a hash of the state, so that trainers that start alike have nothing to fetch."""
-        state = [self.shared_weights, self.buffers.agreed, plain_copy(self.inner.state())]
+        state = [self.shared_weights, self.buffers.as_of_last_step, plain_copy(self.inner.state())]
         self.history = pb.History(id=Document(state).digest()[:16])
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
@@ -79,7 +79,7 @@ class Replica(abc.ABC):
             "history": {"samples": history.samples, "step": history.step, "id": history.id.hex()},
             "weights": plain_copy(self.shared_weights),
             "outer": plain_copy(self.outer_state),
-            "buffers": plain_copy(self.buffers.agreed),
+            "buffers": plain_copy(self.buffers.as_of_last_step),
             "inner": self.inner.snapshot(),
         }
 

@@ -80,7 +80,7 @@ class Node:
             self._update_role(role)
             if self.role is role and not (isinstance(role, Leader) and self.member.changed):
                 break
-        if self.revocations.apply_to(self.peers.me.id):  # last, so that a revoked leader still passes it on
+        if self.revocations.is_revoked(self.peers.me.id):  # last, so that a revoked leader still passes it on
             self.exclude(pb.FAULT_AUTH, revoked_reason(invite_of(self.peers.me.id)))
         if self.exclusion:
             self.member.refuse_all(self.exclusion.fault, self.exclusion.reason)
@@ -206,7 +206,7 @@ class Node:
             self._take_role(role.update())
         elif isinstance(role, Follower):
             is_alive = role.update()  # first, so that even a revoked leader is told, and passes it on
-            if self.revocations.apply_to(role.leader.id) or self.revocations.apply_to(role.next_hop):
+            if self.revocations.is_revoked(role.leader.id) or self.revocations.is_revoked(role.next_hop):
                 self._seek(gone=role.next_hop)
             elif not is_alive:
                 seconds = self.clock.silence_seconds

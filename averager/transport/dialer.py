@@ -13,7 +13,7 @@ from averager.errors import ConfigError, ProtocolError
 from averager.identity import fold
 from averager.security.credentials import ANY_MEMBER, Credentials
 from averager.transport import options
-from averager.transport.streams import REFUSALS, StreamClosed, unary
+from averager.transport.streams import ERROR_STATUSES, StreamClosed, unary
 from averager.wire import greetings, pb
 from averager.wire.checks import check_greeting
 from averager.wire.greetings import Cause, DialFailure, GreetingResult, bare_greeting
@@ -55,7 +55,7 @@ class Dialer:
         except StreamClosed as error:
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
                 return DialFailure(Cause.VERSION, "the gRPC server there does not speak Averager's protocol version 1")
-            if error.code in REFUSALS:
+            if error.code in ERROR_STATUSES:
                 return DialFailure(Cause.PORT, f"it refuses this side's greeting: {error}")
             trouble = await self._diagnose(address) or await self._diagnose_no_secret(address)
             return trouble or DialFailure(Cause.PORT, "it is starting, stopping, or not a peer of this swarm")

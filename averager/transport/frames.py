@@ -10,12 +10,12 @@ from averager.compression.chunks import Encoded
 from averager.wire import pb
 from averager.wire.checks import parse
 
-Carrier = TypeVar("Carrier", bound=pb.Chunk | pb.Upload | pb.Submission | pb.Answer)
+ChunkMessage = TypeVar("ChunkMessage", bound=pb.Chunk | pb.Upload | pb.Submission | pb.Answer)
 
 _LENGTH_DELIMITED = 2
 
 
-def unpack(kind: type[Carrier], data: bytes) -> tuple[Encoded, Carrier]:
+def unpack(kind: type[ChunkMessage], data: bytes) -> tuple[Encoded, ChunkMessage]:
     """The checked chunk, and the message that carried it."""
     start, stop = _find_values(kind, data)
     chunk = _chunk_in(message := parse(kind, data[stop:]))
@@ -23,7 +23,7 @@ def unpack(kind: type[Carrier], data: bytes) -> tuple[Encoded, Carrier]:
     return Encoded.checked(chunk.offset, chunk.dtype, values, chunk.scales), message
 
 
-def pack(message: Carrier, chunk: Encoded) -> bytes:
+def pack(message: ChunkMessage, chunk: Encoded) -> bytes:
     inner = _chunk_in(message)
     inner.offset, inner.dtype, inner.scales = chunk.offset, chunk.dtype, bytes(chunk.scales)
     return b"".join([_head(type(message), len(chunk.values)), chunk.values, message.SerializeToString()])
@@ -33,7 +33,7 @@ def _chunk_in(message: pb.Chunk | pb.Upload | pb.Submission | pb.Answer) -> pb.C
     return message if isinstance(message, pb.Chunk) else message.chunk
 
 
-def _head(kind: type[Carrier], size: int) -> bytes:
+def _head(kind: type[ChunkMessage], size: int) -> bytes:
     inner = _field_head(pb.Chunk.VALUES_FIELD_NUMBER, size)
     outer = kind.DESCRIPTOR.fields_by_name.get("chunk")
     return _field_head(outer.number, len(inner) + size) + inner if outer else inner
@@ -44,7 +44,7 @@ def _field_head(number: int, size: int) -> bytes:
     return bytes([number << 3 | _LENGTH_DELIMITED, size & 0x7F | 0x80, size >> 7 & 0x7F | 0x80, size >> 14 & 0x7F])
 
 
-def _find_values(kind: type[Carrier], data: bytes) -> tuple[int, int]:
+def _find_values(kind: type[ChunkMessage], data: bytes) -> tuple[int, int]:
     """An empty range at the start, unless the frame begins as `pack` begins one."""
     start = len(_head(kind, 0))
     size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(data[start - 3 : start]))

@@ -2,7 +2,7 @@
 
 from averager.compression.staging import Budget, EncodedVector
 from averager.errors import ProtocolError
-from averager.transport.frames import Carrier, unpack
+from averager.transport.frames import ChunkMessage, unpack
 from averager.transport.streams import Stream
 from averager.wire import pb
 from averager.wire.manifests import ManifestBuilder
@@ -21,7 +21,7 @@ async def receive_manifest(stream: Stream, budget: Budget) -> tuple[list[pb.Tens
     raise ProtocolError("the manifest lacks its last page")
 
 
-async def receive_values(stream: Stream, kind: type[Carrier], vector: EncodedVector, values: int) -> bool:
+async def receive_values(stream: Stream, kind: type[ChunkMessage], vector: EncodedVector, values: int) -> bool:
     """Returns whether they all came."""
     received = 0
     while received < values and (data := await stream.receive_bytes()) is not None:

@@ -23,7 +23,7 @@ STATUSES = {
     ProtocolError: grpc.StatusCode.INVALID_ARGUMENT,
     Exception: CRASHED,
 }
-REFUSALS = STATUSES.values()
+ERROR_STATUSES = STATUSES.values()
 
 
 class StreamClosed(Exception):

@@ -30,7 +30,7 @@ class Codec:
         return out.copy_(to_device(view_as(data, self.storage), out.device))
 
     def accumulate(self, data: Bytes, scales: Bytes, factor: float, total: torch.Tensor) -> torch.Tensor:
-        """Adds the values, times a factor, to a float32 sum. Returns the values, of which zeros may be left out."""
+        """Adds the values, times a factor, to a float32 sum. Returns them for their norm, so zeros may be left out."""
         values = self.decode(data, scales, torch.empty_like(total))
         total.add_(values, alpha=factor)
         return values

@@ -71,7 +71,10 @@ class Compressor(abc.ABC):
 
     @abc.abstractmethod
     def commit(self, means: Means, unapplied: Container[str], shrink: float) -> CompressorState | None:
-        """Updates any state and returns it. The `unapplied` tensors' means go unused, and clipping left `shrink`."""
+        """Updates any state, and returns it.
+
+        The means of the `unapplied` tensors go unused. Clipping scaled this trainer's contribution by `shrink`.
+        """
 
     def correction(self) -> Callable[[], None] | None:
         """What to do to the state if this call raises, and its last phase turns out to have been counted."""

@@ -13,7 +13,7 @@ _SMALLEST_SHARE = 128 * BLOCK  # for four senders. Below this another stream cos
 _SMALLEST_FRACTION = 1 / 128  # likewise
 _SMALLEST_CHUNK = 16 * BLOCK
 _CHUNK_SECONDS = 0.016  # on a link. Shorter chunks would make the CPU the limit, which looks like a slower link.
-_MOST_TIMELY_CHUNKS = 192  # in a vector
+_MOST_CHUNKS_FOR_TIME = 192  # that a slow link splits a vector into. Limits on their size may ask for more.
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
 
@@ -78,9 +78,9 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
 def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> int:
     """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
     largest = max((share.stop - share.start for share in shares), default=0)
-    count = max(min(seconds / _CHUNK_SECONDS, _MOST_TIMELY_CHUNKS) / max(len(shares), 1), 2)
-    timely = max(math.ceil(largest / count), _SMALLEST_CHUNK)
-    wanted = min(timely, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
+    count = max(min(seconds / _CHUNK_SECONDS, _MOST_CHUNKS_FOR_TIME) / max(len(shares), 1), 2)
+    by_time = max(math.ceil(largest / count), _SMALLEST_CHUNK)
+    wanted = min(by_time, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
     return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)))
 
 

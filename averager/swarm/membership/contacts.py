@@ -49,7 +49,7 @@ class Contacts:
             return None
         if callee and isinstance(contact.answer, pb.Greeting) and contact.answer.peer.id != callee:
             return DialFailure(Cause.PORT, f"another peer answers at {address}")
-        if isinstance(contact.answer, pb.Greeting) and self._revocations.apply_to(contact.answer.peer.id):
+        if isinstance(contact.answer, pb.Greeting) and self._revocations.is_revoked(contact.answer.peer.id):
             return DialFailure(Cause.PORT, "the invite of the peer there has been revoked")
         return contact.answer
 

@@ -73,7 +73,7 @@ class Roster:
         self._changed = True
 
     def check(self) -> None:
-        clock, is_revoked = self._clock, self._revocations.apply_to
+        clock, is_revoked = self._clock, self._revocations.is_revoked
         for follower in [follower for follower in self.followers.values() if follower.stream is not None]:
             if is_revoked(follower.info.id):
                 self.drop(follower.info.id, "is on an invite that has been revoked")

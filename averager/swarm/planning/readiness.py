@@ -22,12 +22,12 @@ class Readiness:
         return [entry for entry, offer in self.offers.items() if offer.state == state]
 
     def missing(self) -> list[TrainerEntry]:
-        """Those that the round should wait for."""
+        """Those that the round should wait for. An optimizer that has caught up is marked as no longer away."""
         entries, attendance = self.run.entries, self._attendance
         able = [e for e in entries if e not in self.offers and not e.trainer.paused and e.id not in self.suspended]
         lineages = {entry.trainer.training.lineage for entry, offer in self.offers.items() if offer.HasField("step")}
         if self.round > 1 and lineages:
-            # A run under way does not wait for a download. An optimizer is back once it has caught up.
+            # A run under way does not wait for a download.
             able = [entry for entry in able if entry.at_head or entry.trainer.training.returning]
             for entry in able:  # a mismatched optimizer is at the head too, but of a lineage of its own
                 if attendance.is_away(entry.id) and entry.trainer.training.lineage in lineages:

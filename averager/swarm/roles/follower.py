@@ -50,10 +50,10 @@ class Follower:
         is_outranked = invite_of(self.leader.id) and not invite_of(self._peers.me.id)
         if order.HasField("rejection") and (self._announced or is_outranked):
             raise ProtocolError("it turns away a peer that it has let in, or is a volunteer and turns away a holder")
+        if order.HasField("roster") and invite_of(order.roster.leadership.leader.id) != invite_of(self.leader.id):
+            raise ProtocolError("the leader is not who its roster says")
         self._heard_at = self._clock.now
         if order.HasField("roster"):
-            if invite_of(order.roster.leadership.leader.id) != invite_of(self.leader.id):
-                raise ProtocolError("the leader is not who its roster says")
             self._announced = order.roster.leadership
             self._revocations.learn(order.roster.revocations)
             self._known_revoked |= {revocation.name for revocation in order.roster.revocations}

@@ -65,7 +65,7 @@ class Seeker:
         for address, greeting in others:
             leader = greeting.leadership.leader
             is_out_of_reach = isinstance(answers.get(self._peers.address_of(leader)), DialFailure)
-            is_followable = leader.id and not self._revocations.apply_to(leader.id)
+            is_followable = leader.id and not self._revocations.is_revoked(leader.id)
             can_carry = is_followable and may_speak_for(greeting.peer.id, me.id)
             # A tunnel waits a heartbeat: the other peer may only be late in noticing the leader's death.
             if can_carry and is_out_of_reach and self._clock.reached(self._since + self._clock.heartbeat_seconds):

@@ -22,5 +22,5 @@ class Revocations:
                 self.by_name[revocation.name] = pb.Revocation(name=revocation.name, signature=revocation.signature)
                 self._outbox.emit(Revoke(self.by_name[revocation.name]))
 
-    def apply_to(self, member_id: str) -> bool:
+    def is_revoked(self, member_id: str) -> bool:
         return bool(self.by_name) and fold(invite_of(member_id)) in self.by_name

@@ -1,4 +1,8 @@
-"""Keeps a trainer attached to a peer in another process: dialling, heartbeats, and dialling again."""
+"""Keeps a trainer attached to a peer in another process: dialling, heartbeats, and dialling again.
+
+- At most one session is live, and one that has ended is never live again.
+- It dials until the trainer leaves, the invite is refused, or one of its own tasks fails.
+"""
 
 import asyncio
 import logging
@@ -17,7 +21,7 @@ from averager.swarm.state import Ledger
 from averager.tasks import Signal, Silence, Tasks, wait_briefly
 from averager.transport.dialer import Dialer
 from averager.transport.pipes import Pipe
-from averager.transport.streams import REFUSALS, Call, StreamClosed
+from averager.transport.streams import ERROR_STATUSES, Call, StreamClosed
 from averager.wire import pb
 from averager.wire.checks import check_silence
 from averager.wire.greetings import HEARTBEATS_PER_SILENCE, Cause, DialFailure
@@ -164,7 +168,7 @@ class ServerConnection:
             while (attached := await call.receive(pb.Attached)) is not None and not session.silence.is_stopped:
                 self._on_attached(attached, session)
         except StreamClosed as error:
-            if error.code in REFUSALS:
+            if error.code in ERROR_STATUSES:
                 is_denied = error.code == grpc.StatusCode.PERMISSION_DENIED
                 session.refusal = DialFailure(Cause.INVITE if is_denied else Cause.REFUSED, str(error))
         except ProtocolError as error:

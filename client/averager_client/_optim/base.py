@@ -22,9 +22,9 @@ from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
 from averager_client._rounds import checkpoint
 from averager_client._rounds.averager import Averager
+from averager_client._rounds.context import OPTIMIZER_KEY
 from averager_client._rounds.keys import KeyState
 from averager_client._rounds.results import RoundResult
-from averager_client._rounds.trainer import OPTIMIZER_KEY
 
 logger = logging.getLogger("averager")
 

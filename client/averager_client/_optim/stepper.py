@@ -26,11 +26,11 @@ from averager_client._link.waiting import Deadline
 from averager_client._optim.catch_up.donor import DonorService
 from averager_client._optim.catch_up.download import Download
 from averager_client._optim.work import Work
+from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 from averager_client._rounds.inputs import SOURCE_DTYPES
 from averager_client._rounds.keys import KeyState
 from averager_client._rounds.results import RoundResult
 from averager_client._rounds.round import Round
-from averager_client._rounds.trainer import OPTIMIZER_KEY, Trainer
 
 logger = logging.getLogger("averager")
 
@@ -41,7 +41,13 @@ _TRIES_A_DONOR = 3
 
 class Stepper:
     def __init__(
-        self, trainer: Trainer, work: Work, key: KeyState, terms: str, target: int, settings: Callable[[Replica], Tree]
+        self,
+        trainer: TrainerContext,
+        work: Work,
+        key: KeyState,
+        terms: str,
+        target: int,
+        settings: Callable[[Replica], Tree],
     ) -> None:
         self.last_result: RoundResult | None = None
         self.is_late = False  # it has caught up with a run under way, and taken no step since

@@ -31,11 +31,11 @@ from averager_client._link.background import uninterrupted
 from averager_client._link.link import PeerLink
 from averager_client._link.waiting import Deadline
 from averager_client._rounds.checkpoint import load_states, save_states
+from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 from averager_client._rounds.inputs import Inputs, Tensors
 from averager_client._rounds.keys import KeyState
 from averager_client._rounds.results import RoundFuture, RoundResult
 from averager_client._rounds.round import Round
-from averager_client._rounds.trainer import OPTIMIZER_KEY, Trainer
 
 _KEYS_KEPT = 1024
 
@@ -103,7 +103,7 @@ class Averager:
         self._pauses = 0
         self._lock = threading.Lock()
         self._link = PeerLink(settings, trainer, server)
-        self._trainer = Trainer(self._link, chosen, rule, timeout_seconds)
+        self._trainer = TrainerContext(self._link, chosen, rule, timeout_seconds)
         atexit.register(self._close_at_exit)
 
     @property

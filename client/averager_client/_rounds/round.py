@@ -24,15 +24,15 @@ from averager.wire.phases import is_last, phase_number
 from averager.wire.vector import length_of
 from averager_client._link.background import uninterrupted
 from averager_client._link.waiting import Deadline
+from averager_client._rounds.context import TrainerContext
 from averager_client._rounds.keys import KeyState
 from averager_client._rounds.results import RoundResult
-from averager_client._rounds.trainer import Trainer
 
 
 class Round(AbstractContextManager["Round"]):
     """Its methods never run on the background thread. The payload must not change until `commit` or `write`."""
 
-    def __init__(self, trainer: Trainer, key: KeyState, offer: pb.Offer, deadline: Deadline) -> None:
+    def __init__(self, trainer: TrainerContext, key: KeyState, offer: pb.Offer, deadline: Deadline) -> None:
         """`offer` holds what all the phases have in common."""
         self._trainer, self._link, self._key, self._deadline = trainer, trainer.link, key, deadline
         self._offer = trainer.complete(offer)

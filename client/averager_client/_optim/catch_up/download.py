@@ -12,7 +12,7 @@ from averager.text import printable
 from averager.wire import pb
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
-from averager_client._rounds.trainer import Trainer
+from averager_client._rounds.context import TrainerContext
 
 logger = logging.getLogger("averager")
 
@@ -21,7 +21,7 @@ _LONGEST_CAUSE = 1000
 
 
 class Download:
-    def __init__(self, trainer: Trainer, request: pb.StateRequest, largest_bytes: int) -> None:
+    def __init__(self, trainer: TrainerContext, request: pb.StateRequest, largest_bytes: int) -> None:
         request.ticket = secrets.token_hex(16)
         self._donor = request.donor.name
         self._timeout_seconds = trainer.timeout_seconds

@@ -29,7 +29,7 @@ class InitialBuffers:
         self._versions = self._weight_versions()
         tensors = (*model.parameters(), *model.buffers())
         has_no_values = any(is_lazy(tensor) or tensor.is_meta for tensor in tensors)
-        self._values = {} if has_no_values else buffers_of(model).merged
+        self._values = {} if has_no_values else buffers_of(model).last_step
 
     def values(self) -> dict[str, torch.Tensor]:
         """Nothing if weights have been loaded since, because other buffers will have come with them."""

@@ -15,7 +15,7 @@ OPTIMIZER_KEY = "(optimizer)"
 _RECENT_SECONDS = 10.0  # over which the rate of samples is smoothed
 
 
-class Trainer:
+class TrainerContext:
     def __init__(
         self, link: PeerLink, compression: Compression, reduction: pb.Reduction.ValueType, timeout_seconds: float
     ):
