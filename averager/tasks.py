@@ -36,14 +36,8 @@ class Tasks:
             await asyncio.wait(self._running)
 
 
-class Signal:
+class Signal(asyncio.Event):
     """Wakes every task that waits now, so that each can check its own condition."""
-
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
-
-    async def wait(self) -> None:
-        await self._event.wait()
 
     async def until(self, condition: Callable[[], object], timeout_seconds: float | None = None) -> None:
         """Returns once the condition holds, or the time is up."""
@@ -53,8 +47,8 @@ class Signal:
                     await self.wait()
 
     def notify(self) -> None:
-        self._event.set()
-        self._event.clear()
+        self.set()
+        self.clear()
 
 
 class Silence:

@@ -127,9 +127,8 @@ def _waits(run: RunReport) -> list[str]:
 
 
 def _clippings(run: RunReport) -> list[str]:
-    return [
-        f"{t.name!r} was clipped in {count_of(t.clipped_rounds, 'round')}" for t in run.trainers if t.clipped_rounds
-    ]
+    clipped = (trainer for trainer in run.trainers if trainer.clipped_rounds)
+    return [f"{trainer.name!r} was clipped in {count_of(trainer.clipped_rounds, 'round')}" for trainer in clipped]
 
 
 def _peer_section(report: StatusReport) -> Section:

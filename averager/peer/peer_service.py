@@ -27,7 +27,7 @@ class PeerService:
             greeting = pb.Greeting()  # it is still answered, so that it can name both sides' versions
         if greeting.HasField("peer"):
             caller.require_to_be(greeting.peer.id)
-        whole_answer = None
+        whole_answer = None  # it stays so if the node fails
         with self._driver.input(batched=True) as node:
             whole_answer = node.on_greeting(greeting)
         if whole_answer is None:

@@ -29,7 +29,7 @@ class Deadline:
 
     def wait(self, future: concurrent.futures.Future[Any], reason: Callable[[], str] | None = None) -> bool:
         """Returns whether the future was done in time. With a `reason`, a long wait is logged."""
-        while not _is_done_within(future, min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)):
+        while not concurrent.futures.wait([future], min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)).done:
             if self.elapsed_seconds >= self.seconds:
                 return False
             if reason and self.elapsed_seconds > self._log_after:
@@ -52,11 +52,3 @@ class Deadline:
         fate = " The others may still receive a mean that holds this contribution." if maybe_counted else ""
         message = f"No round within {self.seconds:g} s: {reason}{stop} The tensors are unchanged.{fate}"
         return RoundTimeout(message, maybe_counted=maybe_counted)
-
-
-def _is_done_within(future: concurrent.futures.Future[Any], seconds: float) -> bool:
-    try:
-        future.exception(max(seconds, 0))
-    except TimeoutError:
-        return False
-    return True

@@ -34,6 +34,8 @@ from averager_client._rounds.round import Round
 
 logger = logging.getLogger("averager")
 
+ReadSettings = Callable[[Replica], Tree]
+
 _LARGEST_SNAPSHOT_MODELS = 16  # no optimizer's state is anywhere near this many times its model
 _LARGEST_SNAPSHOT_EXTRA_BYTES = 2**28
 _TRIES_A_DONOR = 3
@@ -41,13 +43,7 @@ _TRIES_A_DONOR = 3
 
 class Stepper:
     def __init__(
-        self,
-        trainer: TrainerContext,
-        work: Work,
-        key: KeyState,
-        terms: str,
-        target: int,
-        settings: Callable[[Replica], Tree],
+        self, trainer: TrainerContext, work: Work, key: KeyState, terms: str, target: int, settings: ReadSettings
     ) -> None:
         self.last_result: RoundResult | None = None
         self.is_late = False  # it has caught up with a run under way, and taken no step since

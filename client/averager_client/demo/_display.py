@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Self
 
 import torch
 from rich.console import Console
@@ -25,29 +24,20 @@ class Display:
     def __init__(self, console: Console, roles: Sequence[Role], steps: int) -> None:
         self._console, self._steps = console, steps
         columns = "{task.description}", BarColumn(24), MofNCompleteColumn(), "{task.fields[note]}"
-        self._progress = Progress(*columns, console=console, refresh_per_second=4)
-        self._bars = {role: self._progress.add_task(role.name, total=steps, note="not here yet") for role in roles}
+        self.progress = Progress(*columns, console=console, refresh_per_second=4, disable=not console.is_interactive)
+        self._bars = {role: self.progress.add_task(role.name, total=steps, note="not here yet") for role in roles}
         self._losses = {role: deque[float](maxlen=SMOOTHED_STEPS) for role in roles}
-
-    def __enter__(self) -> Self:
-        if self._console.is_interactive:
-            self._progress.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._console.is_interactive:
-            self._progress.stop()
 
     def show_step(self, role: Role, report: Stepped) -> None:
         self._losses[role].append(report.loss)
         note = f"loss {fmean(self._losses[role]):.2f}  sent {decimal(report.bytes_sent)}"
         if self._console.is_interactive:
-            self._progress.update(self._bars[role], completed=report.step, note=note)
+            self.progress.update(self._bars[role], completed=report.step, note=note)
         elif report.step in (1, self._steps) or report.step % max(1, self._steps // LOG_LINES) == 0:
             self._console.print(f"{role.name:10} step {report.step}/{self._steps}  {note}")
 
     def show_death(self, role: Role) -> None:
-        self._progress.update(self._bars[role], note="killed")
+        self.progress.update(self._bars[role], note="killed")
 
     def announce(self, event: str) -> None:
         self._console.print(f"* {event}", style="bold yellow")

@@ -8,9 +8,9 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -38,14 +38,8 @@ class TrainerProcesses:
         self._latest: dict[tuple[Role, type], Report] = {}
         importlib.import_module("torch._dynamo")  # else each trainer's optimizer would, and it is as slow as torch
         with ExitStack() as stack:
-            self._living = {role: stack.enter_context(_Process(role.name)) for role in roles}
-            self._cleanup = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+            self._living = {role: stack.enter_context(closing(_Process(role.name))) for role in roles}
+            self.close = stack.pop_all().close
 
     def assign(self, job: Job) -> None:
         self._living[job.role].send(job)
@@ -79,10 +73,7 @@ class _Process:
         with far_end, _ignoring_ctrl_c():
             self._process.start()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.kill()  # it has nothing to save
         self.pipe.close()
 

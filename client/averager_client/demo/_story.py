@@ -1,6 +1,7 @@
 """What happens in the demo: two trainers start, a third joins late, and the leader is killed halfway."""
 
 import math
+from contextlib import closing
 
 import torch
 
@@ -22,12 +23,12 @@ class StoryError(Exception):
 def play(text: Text, steps: int, display: Display) -> list[Outcome]:
     """Train to the end. Whether this returns or raises, every process is gone by then."""
     # In this order, because the display starts a thread, which a fork should not find.
-    with TrainerProcesses(ROLES, on_step=display.show_step) as processes, display:
+    with closing(TrainerProcesses(ROLES, on_step=display.show_step)) as processes, display.progress:
         story = _Story(processes, display, text, steps)
         story.begin()
         story.join_late()
         story.kill_the_leader()
-        return story.finish()
+        return [story.outcome(role) for role in ROLES]
 
 
 class _Story:
@@ -57,13 +58,10 @@ class _Story:
         successor = self._processes.wait_for(PARTNER, Stepped, lambda report: report.step > self._halfway).leader
         self._display.announce(f"{successor} leads now, and training goes on.")
 
-    def finish(self) -> list[Outcome]:
-        return [self._outcome(role) for role in ROLES]
+    def outcome(self, role: Role) -> Outcome:
+        finished = self._processes.wait_for(role, Finished)
+        return Outcome(role, self._processes.wait_for(role, Stepped), finished, survived=role != FOUNDER)
 
     def _start(self, role: Role, last_step: int) -> None:
         self._processes.assign(Job(role, self._text, self._steps, last_step, join=tuple(self._addresses)))
         self._addresses.append(self._processes.wait_for(role, Listening).address)
-
-    def _outcome(self, role: Role) -> Outcome:
-        finished = self._processes.wait_for(role, Finished)
-        return Outcome(role, self._processes.wait_for(role, Stepped), finished, survived=role != FOUNDER)
