@@ -17,7 +17,7 @@ RUN pip install --quiet --no-compile ${TORCH_INDEX_URL:+--index-url "$TORCH_INDE
 COPY . /source
 # Importing compiles only the modules in use, which starts as fast as compiling them all and takes far less room.
 RUN pip install --quiet --no-compile /source \
-    && python -c "import averager.cli.asking, averager.cli.serving, averager_client, torch._dynamo"
+    && python -c "import averager.cli.status_command, averager.cli.serve_command, averager_client, torch._dynamo"
 
 FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --create-home averager
