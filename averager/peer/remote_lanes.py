@@ -73,7 +73,7 @@ class RemoteLane(Lane):
             if error.code == grpc.StatusCode.INVALID_ARGUMENT:
                 raise UploadRefused(str(error)) from None
             if error.code == grpc.StatusCode.INTERNAL:
-                # gRPC reports this in place of any status that crosses a write. If that was ABORTED, a verdict is near.
+                # gRPC has lost a status that was behind unread means. If that was ABORTED, a verdict is near.
                 await wait_briefly(self._closed, _VERDICT_SECONDS)
             raise LaneBroken(str(error)) from None
         if data is None:

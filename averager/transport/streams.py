@@ -4,7 +4,7 @@ Never cancel a task that is inside `receive`: gRPC leaks or drops the message. E
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,9 @@ STATUSES = {
     Exception: CRASHED,
 }
 ERROR_STATUSES = STATUSES.values()
+
+_LOOKS_FOR_LATE_STATUS = 50
+_SECONDS_BETWEEN_LOOKS = 0.002
 
 
 class StreamClosed(Exception):
@@ -65,11 +68,24 @@ class Call(Stream):
         """`method` is as in "PeerService/Follow"."""
         super().__init__(channel.stream_stream(f"/averager.v1.{method}")())
         self._is_connected = False
+        self._status = grpc.StatusCode.INTERNAL, ""
+        self._call.add_done_callback(lambda _: self._note_status())
 
     async def send(self, message: Message | bytes) -> None:
         if not self._is_connected:
             await self._connect()
         await super().send(message)
+
+    async def receive_bytes(self) -> bytes | None:
+        try:
+            return await super().receive_bytes()
+        except StreamClosed as error:
+            if error.code != grpc.StatusCode.INTERNAL:
+                raise
+        code, details = await self._servers_status()
+        if code != grpc.StatusCode.OK:
+            raise StreamClosed(code, details or code.name)
+        return None
 
     async def finish_sending(self) -> None:
         with _as_stream_closed():
@@ -85,6 +101,29 @@ class Call(Stream):
         with _as_stream_closed():
             await connecting
         self._is_connected = True
+
+    async def _servers_status(self) -> tuple[grpc.StatusCode, str]:
+        """When a write crosses the server's status, gRPC sets INTERNAL, and whichever comes second replaces the other.
+
+        Only the first is announced, so a late status has to be looked for. Behind unread messages it never comes.
+        """
+        for _ in range(_LOOKS_FOR_LATE_STATUS):
+            if self._status[0] != grpc.StatusCode.INTERNAL:
+                break
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            self._note_status()
+        return self._status
+
+    def _note_status(self) -> None:
+        self._status = _at_once(self._call.code()), _at_once(self._call.details())
+
+
+def _at_once(getter: Coroutine[Any, Any, Any]) -> Any:
+    """The result of a coroutine that has nothing to wait for, before any other task can run."""
+    try:
+        getter.send(None)
+    except StopIteration as finished:
+        return finished.value
 
 
 @contextmanager
