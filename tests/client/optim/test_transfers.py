@@ -1,15 +1,17 @@
 """Donors that are slow, die, freeze or send rubbish."""
 
 import asyncio
+import threading
 
 import pytest
 
 from averager.replica import journal
 from averager.replica.documents import Document
+from averager.replica.replica import Replica
 from averager_client import RoundTimeout
 from averager_client._optim.catch_up import donor, download
 from tests.client.optim.learners import adamw, alone, assert_identical, assert_same, batch, mlp, train
-from tests.support import on_peer_loop, start, wait_until, wait_until_offered
+from tests.support import DEADLINE_SECONDS, on_peer_loop, start, wait_until, wait_until_offered
 
 
 @pytest.fixture
@@ -145,6 +147,101 @@ def test_a_download_that_stands_still_times_out_and_changes_nothing(swarm, stall
     with pytest.raises(RoundTimeout, match="catching up from 'trainer0', which sends nothing"):
         syncing.result()
     assert_same(newcomer.model.state_dict(), mlp(seed=1).state_dict())
+
+
+class Line:
+    """Holds back a donor's snapshots, so that further askers have to wait for their turn."""
+
+    def __init__(self, send):
+        self.held = 0
+        self._send = send
+        self._go_on = asyncio.Event()
+
+    async def __call__(self, pipe, document):
+        self.held += 1
+        await self._go_on.wait()
+        await self._send(pipe, document)
+
+    async def release(self):
+        self._go_on.set()
+
+
+@pytest.fixture
+def line(monkeypatch):
+    monkeypatch.setattr(donor, "_send", line := Line(donor._send))
+    yield line
+    on_peer_loop(line.release())
+
+
+def test_waiting_in_line_at_a_donor_is_progress_and_says_so(swarm, line, downloads, monkeypatch, caplog):
+    monkeypatch.setattr(download, "_PROGRESS_SECONDS", 0)
+    (veteran,), first = under_way(swarm, 1)
+    second, third = (alone(swarm, mlp(seed=1), adamw) for _ in range(2))
+    syncing = [start(newcomer.optimizer.sync) for newcomer in (first, second)]
+    wait_until(lambda: line.held == 2)
+    more, keep_alives = download.Download._more, []
+
+    def a_third_of_the_timeout_later(self):
+        self._deadline._started_at -= DEADLINE_SECONDS / 3
+        keep_alives.append(self)
+        return more(self)
+
+    monkeypatch.setattr(download.Download, "_more", a_third_of_the_timeout_later)
+    syncing.append(start(third.optimizer.sync))
+    wait_until(lambda: syncing[2].done() or sum(own is downloads[2] for own in list(keep_alives)) > 3)
+    assert line.held == 2
+    monkeypatch.setattr(download.Download, "_more", more)
+    on_peer_loop(line.release())
+
+    for future in syncing:
+        future.result()
+    assert_identical(veteran, first, second, third)
+    assert "Catching up from 'trainer0': waiting in line" in caplog.text
+
+
+def test_no_snapshot_is_taken_for_an_asker_that_has_left_the_line(swarm, line, monkeypatch):
+    pipes, keep_alive = [], donor._keep_alive
+    snapshots, take_snapshot = [], Replica.snapshot
+    monkeypatch.setattr(donor, "_SNAPSHOTS_AT_ONCE", 1)
+    monkeypatch.setattr(donor, "_keep_alive", lambda pipe: pipes.append(pipe) or keep_alive(pipe))
+    _, first = under_way(swarm, 1)
+    impatient, last = (alone(swarm, mlp(seed=1), adamw) for _ in range(2))
+    monkeypatch.setattr(Replica, "snapshot", lambda replica: snapshots.append(replica) or take_snapshot(replica))
+    syncing = [start(first.optimizer.sync)]
+    wait_until(lambda: line.held == 1)
+    start(impatient.optimizer.sync)
+    wait_until(lambda: len(pipes) == 2)
+    impatient.averager.close()
+    wait_until(lambda: pipes[1].is_closed)
+    syncing.append(start(last.optimizer.sync))
+    wait_until(lambda: len(pipes) == 3)
+    on_peer_loop(line.release())
+
+    for future in syncing:
+        future.result()
+    assert len(snapshots) == 2
+
+
+def test_a_donor_that_is_stuck_in_a_step_keeps_nobody_in_line(swarm, monkeypatch, caplog):
+    monkeypatch.setattr(donor, "_STUCK_SECONDS", 0.05)
+    (veteran,), newcomer = under_way(swarm, 1)
+    is_stuck, go_on = threading.Event(), threading.Event()
+
+    def get_stuck(*_):
+        is_stuck.set()
+        go_on.wait(DEADLINE_SECONDS)
+
+    veteran.inner.register_step_pre_hook(get_stuck)
+    with newcomer.averager.paused():
+        stepping = start(veteran.step, batch(1))
+        wait_until(is_stuck.is_set)
+    syncing = start(newcomer.optimizer.sync)
+    wait_until(lambda: "Trying again, after catching up from 'trainer0' failed" in caplog.text)
+
+    go_on.set()
+    stepping.result()
+    syncing.result()
+    assert_identical(veteran, newcomer)
 
 
 def flipped(data, _):

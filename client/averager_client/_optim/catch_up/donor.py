@@ -2,6 +2,8 @@
 
 An answer is a sequence of documents: {"snapshot": …} if replay will not do, then {"step": …} for each later step,
 those taken meanwhile included, and {"end": true}. If the donor fails, the last is {"failure": its cause}.
+
+An asker takes keep-alives before the first byte for progress, so every wait before that byte must end by itself.
 """
 
 import asyncio
@@ -25,10 +27,15 @@ T = TypeVar("T")
 _SNAPSHOTS_AT_ONCE = 2  # each is a copy of the whole state
 _BACKLOG_PER_SNAPSHOT = 2  # a link that falls further behind than this many snapshots' bytes cannot keep up
 _STEP_WAIT_SECONDS = 5.0
+_STUCK_SECONDS = 300.0  # no step or copy holds the replica's lock this long
 
 
 class _ReaderGone(Exception):
     pass
+
+
+class _Stuck(Exception):
+    """The answer just breaks off, so that the asker tries another donor for as long as its `timeout` allows."""
 
 
 class DonorService:
@@ -55,7 +62,7 @@ class DonorService:
     async def _answer(self, request: pb.StateRequest, pipe: Pipe) -> None:
         keeping_alive = self._link.tasks.spawn(_keep_alive(pipe))
         try:
-            with suppress(_ReaderGone), self._journal.reading() as reader:
+            with suppress(_ReaderGone, _Stuck), self._journal.reading() as reader:
                 await self._send_all(request, pipe, reader)
         except Exception as error:  # only the asker fails: this replica is intact, and may be the run's last
             with suppress(_ReaderGone):
@@ -69,6 +76,8 @@ class DonorService:
         steps = await self._locked(lambda: self._worth_replaying(request))
         if steps is None:
             async with self._snapshots:
+                if pipe.is_closed:
+                    raise _ReaderGone
                 history, snapshot = await self._locked(lambda: self._take_snapshot(reader))
                 allowance_bytes = _BACKLOG_PER_SNAPSHOT * snapshot.size_bytes
                 await _send(pipe, snapshot)
@@ -82,8 +91,12 @@ class DonorService:
 
     async def _locked(self, read: Callable[[], T]) -> T:
         def locked() -> T:
-            with self._changed:
+            if not self._changed.acquire(timeout=_STUCK_SECONDS):
+                raise _Stuck
+            try:
                 return read()
+            finally:
+                self._changed.release()
 
         return await asyncio.to_thread(locked)
 
@@ -112,6 +125,6 @@ async def _send(pipe: Pipe, document: Document) -> None:
 
 
 async def _keep_alive(pipe: Pipe) -> None:
-    """Copying a large model takes a while, and the asker must not take that for a dead donor."""
+    """Waiting in line and copying a large model take a while, and the asker must not take that for a dead donor."""
     while await pipe.put(b""):  # noqa: ASYNC110
         await asyncio.sleep(pipe.silence_seconds / HEARTBEATS_PER_SILENCE)

@@ -28,6 +28,7 @@ class Download:
         self._deadline = Deadline(trainer.timeout_seconds)
         self._reader = Reader(self._more, largest_bytes)
         self._shown_at = time.monotonic()
+        self._is_in_line = True  # until the first byte: a donor sends few snapshots at once, and keep-alives meanwhile
         self._pipe = trainer.link.request_state(request)
 
     def documents(self) -> Iterator[dict[str, Any]]:
@@ -47,11 +48,17 @@ class Download:
 
     def _more(self) -> list[bytes]:
         pieces = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")
-        if any(pieces):
+        self._is_in_line &= not any(pieces)
+        if self._is_in_line or any(pieces):
             self._deadline = Deadline(self._timeout_seconds)  # only a download that stands still times out
         if time.monotonic() > self._shown_at + _PROGRESS_SECONDS:
             self._shown_at = time.monotonic()
             # As a warning, which shows without any set-up: the training loop stands still meanwhile.
-            done, size = self._reader.read_bytes / 1e6, self._reader.size_bytes / 1e6
-            logger.warning("Catching up from %r: %.1f of %.1f MB.", self._donor, min(done, size), size)
+            logger.warning("Catching up from %r: %s.", self._donor, self._progress())
         return pieces
+
+    def _progress(self) -> str:
+        if self._is_in_line:
+            return "waiting in line, while it serves other trainers or copies its model"
+        done, size = self._reader.read_bytes / 1e6, self._reader.size_bytes / 1e6
+        return f"{min(done, size):.1f} of {size:.1f} MB"
