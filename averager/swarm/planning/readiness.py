@@ -47,8 +47,11 @@ class Readiness:
             if others := [name for name in all_runs if name != run.name]:
                 reason += f". Its other runs: {list_names(others)}.{suggest(run.name, others)}".rstrip(".")
             return reason
-        idle = [self._describe_idle(entry) for entry in run.entries if entry not in ready]
-        return f"{len(ready)} of the {self.min_trainers} trainers needed are ready: {'; '.join(idle[:5])}"
+        idle = [entry for entry in run.entries if entry not in ready]
+        return f"{len(ready)} of the {self.min_trainers} trainers needed are ready: {self.why_idle(idle)}"
+
+    def why_idle(self, entries: list[TrainerEntry]) -> str:
+        return "; ".join(map(self._describe_idle, entries[:5]))
 
     def _describe_idle(self, entry: TrainerEntry) -> str:
         if entry.id in self.suspended:

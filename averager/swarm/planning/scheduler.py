@@ -2,6 +2,7 @@
 
 - A key has at most one open attempt.
 - A round starts once `min_trainers` are ready, and either nobody else is expected or `patience` has passed.
+- An optimizer's step without any weight ends at that same moment, without a round.
 - A later phase admits only trainers that received the same mean in the phase before.
 - Every offer that waits is told why. A new leader can do without all that is remembered here.
 
@@ -15,6 +16,7 @@ from averager.swarm.links.penalties import Penalties
 from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.swarm.planning.attempts import Attempt, Attempts
 from averager.swarm.planning.attendance import Attendance
+from averager.swarm.planning.countdowns import Countdowns
 from averager.swarm.planning.mismatch import Mismatches, Signature, group_by_shapes, signature
 from averager.swarm.planning.plan_builder import PlanBuilder
 from averager.swarm.planning.readiness import Readiness, names_of
@@ -49,6 +51,7 @@ class Scheduler:
         self.reset_timers()
 
     def reset_timers(self) -> None:
+        self._countdowns = Countdowns(self._clock)
         self._quorum_at: float | None = None
         self._mismatch_at: float | None = None
         self._explain_at: float | None = None
@@ -63,6 +66,7 @@ class Scheduler:
             self._last_round = max(self._last_round, self._ledger.last_round(entry.id, key))
         self._statistics.awaited(run.name, self._awaited, now - self._updated_at)
         self._awaited, self._updated_at = [], now
+        self._countdowns.begin_update()
         who = Readiness(run, key, limits.after(self._last_round), self._attendance, self._penalties)
         if reason := self._watch(who, attempt) if attempt else self._plan(who, all_runs):
             self._explain(who, reason)
@@ -109,7 +113,7 @@ class Scheduler:
             self._refuse_lost(who, ready)
             self._awaited = [entry.id for entry in who.run.entries if entry not in who.offers]
             return who.why_too_few(ready, len(self._peers.roster), all_runs)
-        return self._plan_when_due(who, ready) if self._has_weight(ready) else self._no_weight(who, ready)
+        return self._plan_when_due(who, ready) if self._has_weight(ready) else self._no_weight(who, ready, moved_on)
 
     def _plan_when_due(self, who: Readiness, ready: list[TrainerEntry]) -> str | None:
         run, patience = who.run, who.run.patience_seconds
@@ -119,8 +123,7 @@ class Scheduler:
         missing = [] if aborted else who.missing()  # a retry has waited already
         ready = self._without_timed_out(who, ready, aborted) if aborted else ready
         if missing and not self._clock.reached(self._quorum_at + patience):
-            self._awaited = [entry.id for entry in missing]
-            return f"waiting up to {patience:g} s for {names_of(missing)} to call {who.awaited_call}"
+            return self._await(who, missing)
         if reason := self._plan_with(who, ready):
             return reason
 
@@ -153,6 +156,10 @@ class Scheduler:
             return "no peer that every trainer can reach is free to reduce"
         self._attempts.start(*built)
         return None
+
+    def _await(self, who: Readiness, missing: list[TrainerEntry]) -> str:
+        self._awaited = [entry.id for entry in missing]
+        return f"waiting up to {who.run.patience_seconds:g} s for {names_of(missing)} to call {who.awaited_call}"
 
     def _has_weight(self, entries: list[TrainerEntry]) -> bool:
         return any(self._builder.weight(entry.offers[self._key]) for entry in entries)
@@ -195,11 +202,16 @@ class Scheduler:
                     self._attendance.missed(odd.id)
         return f"the tensors of {names_of(groups[1])} do not match those of {names_of(groups[0])}"
 
-    def _no_weight(self, who: Readiness, ready: list[TrainerEntry]) -> str:
+    def _no_weight(self, who: Readiness, ready: list[TrainerEntry], moved_on: list[TrainerEntry]) -> str:
+        """An optimizer goes on to its next batch. For `average` this is an error, so it waits while weight can come."""
+        self._quorum_at = None
         if self._refuse_lost(who, ready):
             return "a contribution was already counted"
-        if others := [entry for entry in who.run.entries if entry not in ready]:
-            return f"every ready trainer has weight 0, so the round waits for {names_of(others)}"
+        if who.is_step:
+            if (missing := who.missing()) and not self._countdowns.has_run_out("weight", who.run.patience_seconds):
+                return self._await(who, missing)
+        elif others := [entry for entry in who.run.entries if entry not in ready and entry not in moved_on]:
+            return f"every ready trainer has weight 0, so the round waits for another: {who.why_idle(others)}"
         reason = f"Every trainer of run {who.run.name!r} gave weight 0, so there is no mean. One must give more."
         self._refuse(who, ready, pb.FAULT_NO_WEIGHT, reason)
         return reason

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from averager_client import MismatchError, NonFiniteError, RunEnded
+from averager_client import ConfigError, MismatchError, NonFiniteError, RunEnded
 from averager_client._rounds import averager as _averager
 from tests.support import average_together, filled, together, wait_until, wait_until_told
 
@@ -29,6 +29,17 @@ def test_a_trainer_that_skips_a_round_and_moves_on_to_another_key_does_not_stran
 
     assert result.trainers == ("trainer0",)
     assert [loss[0] for loss in losses] == [2, 2]
+
+
+def test_nor_does_it_strand_a_partner_that_only_receives(swarm):
+    receiver, unlucky = swarm.trainers(2)
+    with pytest.raises(NonFiniteError):
+        unlucky.average(filled(math.nan))
+    loss = unlucky.average_async(filled(1), key="loss")
+
+    with pytest.raises(ConfigError, match="weight 0"):
+        receiver.average(filled(1), weight=0)
+    assert receiver.average(filled(3), key="loss").round == loss.result().round
 
 
 def test_newcomers_with_another_model_cannot_take_over_while_the_run_computes(swarm):

@@ -179,3 +179,14 @@ def test_a_trainer_whose_timeout_is_shorter_than_a_round_cannot_abort_it_for_eve
     c.average()
 
     assert [call.names for call in finish(world, *calls, within=1)] == 2 * [["a", "b"]]
+
+
+def test_trainers_that_only_receive_wait_for_one_that_gives_and_say_why_it_does_not(world):
+    a, b, c = start_swarm(world, "abc")
+    a.habits.weight = b.habits.weight = 0
+    c.pause()
+    calls = a.average(), b.average()
+    world.run(60)
+    assert reason(a) == "every ready trainer has weight 0, so the round waits for another: 'c' is paused"
+
+    assert [call.names for call in finish(world, *calls, c.average(), within=1)] == 3 * [["c"]]
