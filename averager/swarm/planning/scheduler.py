@@ -3,13 +3,14 @@
 - A key has at most one open attempt.
 - A round starts once `min_trainers` are ready, and either nobody else is expected or `patience` has passed.
 - An optimizer's step without any weight ends at that same moment, without a round.
-- A later phase admits only trainers that received the same mean in the phase before.
+- A later phase admits only trainers that received the same mean in the phase before. It too waits `patience` for them.
 - Every offer that waits is told why. A new leader can do without all that is remembered here.
 
 Each `_plan…` method starts an attempt and returns None, or returns the reason why it cannot.
 """
 
 from collections.abc import Iterable
+from statistics import mode
 
 from averager import limits
 from averager.swarm.links.penalties import Penalties
@@ -87,8 +88,8 @@ class Scheduler:
         return f"round {plan.round} is staged, and the new leader is waiting to hear from its other peers"
 
     def _plan(self, who: Readiness, all_runs: Iterable[str]) -> str | None:
-        if busy := who.in_state(pb.OFFER_STATE_PREPARING):
-            return f"the round's next phase is being computed by {names_of(busy)}"
+        if (busy := who.in_state(pb.OFFER_STATE_PREPARING)) and (reason := self._await_next_phase(who, busy)):
+            return reason
         if busy := who.in_state(pb.OFFER_STATE_PLANNED):
             return f"the last attempt's verdict is on its way to {names_of(busy)}"
         for entry, offer in list(who.offers.items()):
@@ -132,18 +133,29 @@ class Scheduler:
         for entry in ready:
             if who.offers[entry].weight or not who.is_step:  # a late optimizer comes back with weight 0
                 self._attendance.attended(entry.id, who.round)
-        for entry in missing:
-            self._attendance.missed(entry.id)
         if missing:
-            late = f"{names_of(missing)}, not ready after {patience:g} s"
-            self._outbox.record_failure(f"Round {who.round} of run {run.name!r} goes without {late}")
+            self._go_without(who, missing, patience)
         self._refuse(who, who.in_state(pb.OFFER_STATE_SKIPPING), pb.FAULT_SKIPPED, "")
+        return None
+
+    def _await_next_phase(self, who: Readiness, busy: list[TrainerEntry]) -> str | None:
+        """Why the round waits for those that compute its next phase, or None once it has given up on them."""
+        ready = [entry for entry in who.in_state(pb.OFFER_STATE_READY) if entry.id not in who.suspended]
+        if len(ready) < who.min_trainers or not (who.is_step or self._has_weight(ready)):
+            return f"the round's next phase is being computed by {names_of(busy)}"
+        seconds = max(who.run.patience_seconds, self._clock.heartbeat_seconds)  # even the quickest need a moment
+        if not self._countdowns.has_run_out("phase", seconds):
+            self._awaited = [entry.id for entry in busy]
+            return f"waiting up to {seconds:g} s for {names_of(busy)} to compute the round's next phase"
+        self._go_without(who, busy, seconds)
+        self._refuse(who, busy, pb.FAULT_START_AGAIN, "the round went on without this trainer")
         return None
 
     def _plan_later_phase(self, who: Readiness, entries: list[TrainerEntry]) -> str | None:
         able = [entry for entry in entries if entry.id not in who.suspended]
         current = [e for e in able if self._ledger.last_round(e.id, self._key, is_partial=True) >= who.round]
-        alike = [entry for entry in current if who.offers[entry].basis == who.offers[current[0]].basis]
+        basis = mode(who.offers[entry].basis for entry in current) if current else ""
+        alike = [entry for entry in current if who.offers[entry].basis == basis]
         group = next(iter(group_by_shapes(self._ledger, alike, self._key)), [])
         needed = min(self._last_size or who.min_trainers, who.min_trainers)  # some may have skipped the first phase
         if len(group) >= needed and self._has_weight(group):
@@ -160,6 +172,12 @@ class Scheduler:
     def _await(self, who: Readiness, missing: list[TrainerEntry]) -> str:
         self._awaited = [entry.id for entry in missing]
         return f"waiting up to {who.run.patience_seconds:g} s for {names_of(missing)} to call {who.awaited_call}"
+
+    def _go_without(self, who: Readiness, late: list[TrainerEntry], seconds: float) -> None:
+        for entry in late:
+            self._attendance.missed(entry.id)
+        absence = f"{names_of(late)}, not ready after {seconds:g} s"
+        self._outbox.record_failure(f"Round {who.round} of run {who.run.name!r} goes without {absence}")
 
     def _has_weight(self, entries: list[TrainerEntry]) -> bool:
         return any(self._builder.weight(entry.offers[self._key]) for entry in entries)
