@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import Swarm
 
+pytest_plugins = ["tests.hardware.plugin"]
 pytest.register_assert_rewrite("tests.client.optim.learners")
 
 # Many trainers share this process, and their thread pools would fight over the cores.

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from averager_client import DiLoCo, SwarmOptimizer
+from tests import hardware
 from tests.support import noise, together
 
 WIDTH = 32  # PowerSGD leaves narrower matrices dense
@@ -19,7 +20,7 @@ adamw = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-4)  # a tiny eps wo
 def seeded(build, seed=0):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return build()
+        return build().to(hardware.device)
 
 
 def mlp(seed=0, hidden=64):
@@ -35,11 +36,11 @@ class Dial(nn.Module):
 
     def __init__(self, *shape, dtype=torch.float32):
         super().__init__()
-        self.value = nn.Parameter(torch.zeros(shape or (1,), dtype=dtype))
+        self.value = nn.Parameter(torch.zeros(shape or (1,), dtype=dtype, device=hardware.device))
 
 
 def batch(step, trainer=0, size=BATCH):
-    return noise(size, WIDTH, seed=1000 * trainer + step)
+    return noise(size, WIDTH, seed=1000 * trainer + step).to(hardware.device)
 
 
 def loss_of(model, inputs):
@@ -52,7 +53,7 @@ class Loop:
     """An ordinary loop on one machine."""
 
     def __init__(self, model=None, inner=sgd, *, schedule=None, max_grad_norm=None, loss=loss_of):
-        self.model = mlp() if model is None else model
+        self.model = (mlp() if model is None else model).to(hardware.device)
         self.inner = self.optimizer = inner(self.model.parameters())
         self.scheduler = schedule and schedule(self.inner)
         self.loss = loss
@@ -60,7 +61,7 @@ class Loop:
 
     def backward(self, inputs):
         self.optimizer.zero_grad()
-        self.loss(self.model, inputs).backward()
+        self.loss(self.model, inputs.to(hardware.device)).backward()
 
     def step(self, inputs):
         self.backward(inputs)
@@ -142,7 +143,7 @@ def assert_same(one, other):
         for pair in zip(one, other, strict=True):
             assert_same(*pair)
     elif isinstance(one, torch.Tensor):
-        torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True, check_device=False)
     else:
         assert (type(one), repr(one)) == (type(other), repr(other))
 

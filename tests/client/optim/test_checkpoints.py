@@ -184,7 +184,8 @@ def test_checkpoints_of_every_format_version_load_and_resume(swarm, kind, versio
     assert (learner.optimizer.swarm_step, learner.optimizer.samples_seen) == (2, 4 * BATCH)
 
     old_checkpoints.take_steps(learner, range(5, 8))
-    torch.testing.assert_close(dict(learner.model.state_dict()), saved["three batches later"], rtol=1e-4, atol=1e-4)
+    resumed, expected = dict(learner.model.state_dict()), saved["three batches later"]
+    torch.testing.assert_close(resumed, expected, rtol=1e-4, atol=1e-4, check_device=False)
 
 
 def test_a_trainer_that_has_loaded_a_state_donates_that_state(any_swarm):

@@ -126,7 +126,8 @@ def test_clipping_applies_to_the_mean_gradient(swarm):
     train(learners, 4, reference=reference)
 
     assert_follows(reference, *learners)
-    assert torch.cat([p.grad.flatten() for p in reference.model.parameters()]).norm() == pytest.approx(0.3, rel=1e-4)
+    clipped = torch.cat([parameter.grad.flatten() for parameter in reference.model.parameters()])
+    assert clipped.norm().item() == pytest.approx(0.3, rel=1e-4)
 
 
 def test_a_scheduler_moves_with_swarm_steps_and_not_with_batches(swarm):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from averager_client import ConfigError, DiLoCo, SwarmOptimizer
+from tests import hardware
 from tests.client.optim.learners import (
     BATCH,
     WIDTH,
@@ -30,6 +31,7 @@ from tests.support import noise, together
 
 # With these outer settings an outer step changes nothing, so a lone trainer follows one machine.
 transparent_diloco = functools.partial(DiLoCo, local_steps=2, outer_lr=1.0, outer_momentum=0.0)
+needs_sparse_tensors = pytest.mark.devices("cpu", "cuda")
 
 
 class Adapted(nn.Module):
@@ -80,7 +82,7 @@ def frozen_base(seed=0):
 
 def test_a_quantized_backbone_never_travels_and_trains_its_adapter_under_a_scaler(swarm):
     veteran = alone(swarm, seeded(Adapted), adamw)
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(hardware.device)
     scaler.scale(veteran.loss(veteran.model, batch(0))).backward()
     scaler.step(veteran.optimizer)
     newcomer = alone(swarm, seeded(Adapted, seed=1), adamw)
@@ -145,6 +147,7 @@ def test_a_parameter_that_only_some_batches_used_is_weighted_by_all_samples(swar
     assert_follows(reference, learner)
 
 
+@needs_sparse_tensors
 @pytest.mark.parametrize("inner", [sgd, torch.optim.SparseAdam], ids=["SGD", "SparseAdam"])
 def test_sparse_gradients_match_one_machine(swarm, inner):
     learners = [Learner(averager, seeded(Lookup), inner) for averager in swarm.trainers(2)]
@@ -153,6 +156,7 @@ def test_sparse_gradients_match_one_machine(swarm, inner):
     assert_follows(reference, *learners)
 
 
+@needs_sparse_tensors
 def test_diloco_can_save_momentum_that_sparse_gradients_made(swarm):
     learner = alone(swarm, seeded(Lookup), kind=transparent_diloco)
     reference = Loop(seeded(functools.partial(Lookup, sparse=False)))
@@ -201,7 +205,7 @@ def test_a_wrapped_model_trains_with_a_bare_one(swarm):
 @pytest.mark.parametrize("kind", [SwarmOptimizer, functools.partial(DiLoCo, local_steps=1)], ids=["swarm", "diloco"])
 def test_statistics_are_averaged_past_codec_and_momentum(swarm, received, kind, compression):
     learners = [Learner(averager, normed(), kind=kind) for averager in swarm.trainers(2, compression=compression)]
-    variance = torch.ones(WIDTH)
+    variance = torch.ones(WIDTH, device=hardware.device)
     for step in range(4):
         small, large = batch(step, size=4) / 100, batch(step, 1, size=12) / 10
         step_together(learners, [small, large])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import hardware
 from tests.client.optim.learners import (
     BATCH,
     WIDTH,
@@ -118,7 +119,7 @@ def test_a_model_of_mixed_dtypes_keeps_each_after_catching_up(swarm):
 
 def test_autocast_matches_one_machine(swarm):
     def loss(model, inputs):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(hardware.device, torch.bfloat16):
             return loss_of(model, inputs)
 
     learner, reference = alone(swarm, loss=loss), Loop(loss=loss)
@@ -136,7 +137,7 @@ def test_a_step_inside_autocast_equals_one_outside(swarm):
     inner = functools.partial(Whitening, lr=1.0)
     inside, outside = (Learner(averager, inner=inner) for averager in swarm.trainers(2, compression="powersgd:2"))
     inside.backward(batch(0))
-    together(torch.autocast("cpu", torch.bfloat16)(inside.optimizer.step), lambda: outside.step(batch(1)))
+    together(torch.autocast(hardware.device, torch.bfloat16)(inside.optimizer.step), lambda: outside.step(batch(1)))
     assert_identical(inside, outside)
 
 
@@ -144,15 +145,15 @@ def test_a_step_inside_autocast_equals_one_outside(swarm):
 def test_trainers_with_different_loss_scales_average_true_gradients(swarm, fused):
     one, other = (Learner(a, Dial(), functools.partial(plain_sgd, fused=fused)) for a in swarm.trainers(2))
     together(
-        lambda: scaled_step(one, torch.amp.GradScaler("cpu", init_scale=1024.0), 1.0),
-        lambda: scaled_step(other, torch.amp.GradScaler("cpu", init_scale=65536.0), 3.0),
+        lambda: scaled_step(one, torch.amp.GradScaler(hardware.device, init_scale=1024.0), 1.0),
+        lambda: scaled_step(other, torch.amp.GradScaler(hardware.device, init_scale=65536.0), 3.0),
     )
     assert one.model.value.item() == other.model.value.item() == -2.0
 
 
 def test_a_scaler_that_skips_a_step_holds_nobody_up(swarm):
     one, other = (Learner(averager, Dial(), plain_sgd) for averager in swarm.trainers(2))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    scaler = torch.amp.GradScaler(hardware.device, init_scale=1024.0)
     together(lambda: [scaled_step(one, scaler, g) for g in (float("inf"), 1.0)], lambda: other.push(3.0))
     assert scaler.get_scale() == 512.0
     assert one.model.value.item() == other.model.value.item() == -2.0
