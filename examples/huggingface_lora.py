@@ -46,7 +46,6 @@ def train(averager: Averager, options: argparse.Namespace) -> None:
         max_steps=options.steps,
         logging_steps=options.every,
         save_steps=options.every,
-        max_grad_norm=0,  # the optimizer clips the run's mean instead of each batch
     )
     trainer = SwarmTrainer(model, arguments, optimizer=optimizer, train_dataset=load_dataset(options.context))
     trainer.train(resume_from_checkpoint=options.resume)

@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ConstantLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
+from transformers.trainer_utils import has_length
 
 from averager_client import ConfigError, DiLoCo, SwarmOptimizer
 
 __all__ = ["SwarmTrainer"]
+
+_DATA_POSITION = "SwarmTrainer"  # its key among the callbacks' states, which checkpoints keep
 
 
 class SwarmTrainer(Trainer):
@@ -21,7 +25,7 @@ class SwarmTrainer(Trainer):
 
     Args:
         model: As for `Trainer`.
-        args: They must set `max_steps`. Without a `data_seed`, each trainer and each start gets its own.
+        args: They must set `max_steps`. Without a `data_seed`, each trainer and each start gets seeds of its own.
         optimizer: Takes the place of `optimizers`. It steps its own scheduler.
         **options: The rest of `Trainer`'s arguments.
     """
@@ -33,9 +37,13 @@ class SwarmTrainer(Trainer):
             raise ConfigError(f"optimizer must be a SwarmOptimizer or a DiLoCo, found {type(optimizer).__name__}.")
         if args.max_steps <= 0:
             raise ConfigError("Set max_steps in the TrainingArguments: trainers share their steps, not their epochs.")
-        if args.data_seed is None:  # else all trainers would draw the same batches
-            args = copy.copy(args)
-            args.data_seed = secrets.randbits(31)
+        args = copy.copy(args)
+        self._has_fresh_seeds = args.data_seed is None
+        if self._has_fresh_seeds:  # else all trainers would draw the same batches, augmentations and dropout
+            args.seed = args.data_seed = secrets.randbits(31)
+        if isinstance(optimizer, SwarmOptimizer) and args.max_grad_norm > 0:  # Trainer would clip each local batch
+            optimizer._max_grad_norm = optimizer._max_grad_norm or args.max_grad_norm
+            args.max_grad_norm = 0
         # Trainer steps a scheduler after every batch. This one changes nothing, and reports the learning rate.
         bystander = ConstantLR(optimizer, factor=1.0, total_iters=0)
         super().__init__(model, args, optimizers=(optimizer, bystander), **options)
@@ -48,9 +56,18 @@ class SwarmTrainer(Trainer):
         return super().train(*args, **options)._replace(training_loss=_mean(self._batch_losses))
 
     def set_initial_training_values(self, *args: Any, **options: Any) -> tuple[Any, ...]:
-        """Lifts the limit on epochs, which Trainer works out as if each batch were a step."""
-        _, *others = super().set_initial_training_values(*args, **options)
-        return sys.maxsize, *others
+        """Lifts the limits on epochs and on a stream's length, which Trainer works out as if each batch were a step."""
+        _, updates, *counts, batches, max_steps = super().set_initial_training_values(*args, **options)
+        if not has_length(options["dataloader"] if "dataloader" in options else args[-1]):
+            updates, batches = sys.maxsize, sys.maxsize * self.args.gradient_accumulation_steps
+        return sys.maxsize, updates, *counts, batches, max_steps
+
+    def get_batch_samples(self, *args: Any, **options: Any) -> Any:
+        """Counts the epoch's batches, and ends the epoch when they run out."""
+        batches, items = super().get_batch_samples(*args, **options)
+        self.state.stateful_callbacks[_DATA_POSITION]["batches"] += len(batches)
+        self.control.should_epoch_stop |= not batches
+        return batches, items
 
     def training_step(self, *args: Any, **options: Any) -> Any:
         loss = super().training_step(*args, **options)
@@ -66,6 +83,28 @@ class SwarmTrainer(Trainer):
             logs["train_loss"] = _mean(self._batch_losses)
         super().log(logs, *args, **options)
 
+    def _get_train_sampler(self, *args: Any, **options: Any) -> Any:
+        """Trainer gives `data_seed` to its plain random sampler alone."""
+        sampler, seed = super()._get_train_sampler(*args, **options), self.args.data_seed
+        if isinstance(sampler, BatchRebalanceSampler):
+            sampler.seed = seed
+        elif isinstance(sampler, LengthGroupedSampler):
+            sampler.generator = torch.Generator().manual_seed(seed)
+            sampler.set_epoch = lambda epoch: sampler.generator.manual_seed(seed + epoch)
+        return sampler
+
+    def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
+        """Returns the epoch to start in and its batches to skip, which Trainer would work out from the step."""
+        epoch, batches = super()._init_training_state(*args, **options)
+        position = self.state.stateful_callbacks.setdefault(_DATA_POSITION, {"epoch": epoch, "batches": batches})
+        if self.args.ignore_data_skip:
+            position["batches"] = 0
+        return position["epoch"], position["batches"]
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not self._has_fresh_seeds:  # several trainers may resume from one checkpoint
+            super()._load_rng_state(checkpoint)
+
 
 class _SwarmSteps(TrainerCallback):
     def __init__(self, optimizer: SwarmOptimizer | DiLoCo) -> None:
@@ -79,6 +118,11 @@ class _SwarmSteps(TrainerCallback):
     def on_step_end(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if not self._has_advanced:  # what was due at this step has been done
             control.should_log = control.should_evaluate = control.should_save = False
+
+    def on_epoch_end(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if not control.should_training_stop:  # which ends the epoch early
+            position = state.stateful_callbacks[_DATA_POSITION]
+            position.update(epoch=position["epoch"] + 1, batches=0)
 
 
 def _mean(losses: list[float]) -> float:

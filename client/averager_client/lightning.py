@@ -19,6 +19,12 @@ class SwarmSteps(Callback):
             raise ConfigError("SwarmSteps needs automatic optimization with one SwarmOptimizer or DiLoCo.")
         if trainer.lr_scheduler_configs:
             raise ConfigError("Lightning would step the scheduler by batches. Pass it to the optimizer as scheduler=.")
+        self._gradient_clip_val = trainer.gradient_clip_val
+        if isinstance(optimizer, SwarmOptimizer) and trainer.gradient_clip_val:  # Lightning would clip each local batch
+            if trainer.gradient_clip_algorithm == "value":
+                raise ConfigError('A mean gradient can only be clipped by norm. Set gradient_clip_algorithm="norm".')
+            optimizer._max_grad_norm = optimizer._max_grad_norm or trainer.gradient_clip_val
+            trainer.gradient_clip_val = None
         self._optimizer = optimizer
         self._last_step = optimizer.swarm_step
         self._log_every_n_steps = trainer.log_every_n_steps
@@ -32,4 +38,4 @@ class SwarmSteps(Callback):
         self._last_step = step
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        trainer.log_every_n_steps = self._log_every_n_steps
+        trainer.log_every_n_steps, trainer.gradient_clip_val = self._log_every_n_steps, self._gradient_clip_val

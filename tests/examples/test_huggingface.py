@@ -6,7 +6,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from averager_client import ConfigError
 from averager_client.huggingface import SwarmTrainer
-from tests.examples.line import BATCHES_A_STEP, POINTS, Line, diloco, gathering
+from tests.examples.line import BATCHES_A_STEP, POINTS, UNEVEN_POINTS, Line, diloco, gathering, plain_gathering
 
 
 class Saves(TrainerCallback):
@@ -54,13 +54,20 @@ def test_the_schedule_follows_swarm_steps(make_trainer):
     assert logged(trainer, "learning_rate") == pytest.approx({1: 0.1, 2: 0.05, 3: 0.025, 4: 0.0125})
 
 
-def test_trainers_draw_different_batches_unless_given_a_data_seed(make_trainer):
-    def order(**options):
-        trainer = make_trainer(dataset=torch.arange(50.0), **options)
-        return [batch["x"].item() for batch in trainer.get_train_dataloader()]
+@pytest.mark.parametrize(("own_limit", "slope"), [(None, 1.0), (2.0, 2.0)])
+def test_the_mean_gradient_is_clipped_and_not_each_batch(make_trainer, own_limit, slope):
+    def wrap(model, averager):
+        return plain_gathering(model, averager, max_grad_norm=own_limit)
 
-    assert order() != order()
-    assert order(data_seed=7) == order(data_seed=7)
+    trainer = make_trainer(wrap, UNEVEN_POINTS, max_steps=1)
+    trainer.train()
+    assert trainer.model.slope.item() == pytest.approx(slope)
+
+
+def test_under_diloco_each_local_batch_is_clipped(make_trainer):
+    trainer = make_trainer(diloco, [torch.tensor([10.0])], max_steps=1, max_grad_norm=0.5)
+    trainer.train()
+    assert trainer.model.slope.item() == pytest.approx(0.7 * 1.9 * BATCHES_A_STEP * 0.1 * 0.5)
 
 
 def test_a_run_in_epochs_is_refused(make_trainer):

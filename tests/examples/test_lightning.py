@@ -1,4 +1,5 @@
 import csv
+import functools
 
 import pytest
 import torch
@@ -6,9 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from averager_client import ConfigError
+from averager_client import Averager, ConfigError
 from averager_client.lightning import SwarmSteps
-from tests.examples.line import BATCHES_A_STEP, POINTS, Line, diloco, gathering
+from tests.examples.line import BATCHES_A_STEP, POINTS, UNEVEN_POINTS, Line, diloco, gathering, plain_gathering
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",  # advice that depends on the machine
@@ -31,18 +32,18 @@ class Module(LightningModule):
         return self.configure(self)
 
 
-def fit(configure, directory, **options):
+def fit(configure, directory, points=POINTS, *, max_steps=4, resume=None, **options):
     module = Module(configure)
     checkpoints = ModelCheckpoint(directory / "saved", "{step}", every_n_train_steps=2, save_top_k=-1)
     trainer = Trainer(
         accelerator="cpu",
-        max_steps=4,
+        max_steps=max_steps,
         logger=CSVLogger(directory, name="logs"),
         log_every_n_steps=2,
         callbacks=[checkpoints, SwarmSteps()],
         **options,
     )
-    trainer.fit(module, torch.utils.data.DataLoader(POINTS))
+    trainer.fit(module, torch.utils.data.DataLoader(points), ckpt_path=resume)
     return trainer, module
 
 
@@ -56,6 +57,43 @@ def test_it_ends_logs_and_saves_by_swarm_steps(averager, tmp_path, wrap, accumul
     assert sorted(path.name for path in tmp_path.glob("saved/*")) == ["step=2.ckpt", "step=4.ckpt"]
     rows = csv.DictReader((tmp_path / "logs/version_0/metrics.csv").read_text().splitlines())
     assert [(int(row["step"]), float(row["batches"])) for row in rows] == [(1, half), (3, 2 * half)]
+
+
+def test_a_stream_is_read_on_past_max_steps_batches(averager, tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.tensor([float(x)]) for x in range(1000))
+
+    def standing_still(module):
+        optimizer = plain_gathering(module, averager)
+        optimizer.param_groups[0]["lr"] = 0.0
+        return optimizer
+
+    _, module = fit(standing_still, tmp_path, Stream())
+    assert module.line.losses == [x**2 for x in range(4 * BATCHES_A_STEP)]
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+@pytest.mark.parametrize("wrap", [gathering, diloco])
+def test_a_resumed_run_ends_where_the_whole_run_did(averager, tmp_path, wrap):
+    _, whole = fit(lambda module: wrap(module, averager), tmp_path / "whole", POINTS[:3])
+    with Averager(min_trainers=1) as again:
+        checkpoint = tmp_path / "whole/saved/step=2.ckpt"
+        trainer, resumed = fit(lambda module: wrap(module, again), tmp_path, POINTS[:3], resume=checkpoint)
+
+    assert (trainer.global_step, resumed.line.losses) == (4, whole.line.losses[2 * BATCHES_A_STEP :])
+    assert resumed.line.slope.equal(whole.line.slope)
+
+
+def test_the_mean_gradient_is_clipped_and_not_each_batch(averager, tmp_path):
+    configure = functools.partial(plain_gathering, averager=averager)
+    trainer, module = fit(configure, tmp_path, UNEVEN_POINTS, max_steps=1, gradient_clip_val=0.5)
+    assert (module.line.slope.item(), trainer.gradient_clip_val) == (pytest.approx(0.5), 0.5)
+
+
+def test_clipping_each_batch_by_value_is_refused(averager, tmp_path):
+    with pytest.raises(ConfigError, match="gradient_clip_algorithm"):
+        fit(lambda module: gathering(module, averager), tmp_path, gradient_clip_val=1, gradient_clip_algorithm="value")
 
 
 def test_a_plain_optimizer_is_refused(tmp_path):
