@@ -9,7 +9,8 @@ import hashlib
 import json
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,11 @@ from averager.errors import ProtocolError
 VERSION = 1
 _LONGEST_HEADER = 64 * 2**20
 _SCALARS = (type(None), bool, int, float, str)
-_DTYPES = {
-    name: getattr(torch, name)
-    for name in "float64 float32 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
-}
+_DTYPE_NAMES = """
+    float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64 complex128
+    int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool
+"""
+_DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split()}
 
 Blob = bytearray | torch.Tensor
 
@@ -34,17 +36,32 @@ class NotPlain(TypeError):
 
 def plain_copy(tree: Any) -> Any:
     """A deep copy on the CPU, of nothing but what a document and `weights_only=True` can hold."""
-    if isinstance(tree, np.generic):
-        tree = tree.item()
-    if type(tree) in _SCALARS:
-        return tree
-    if isinstance(tree, torch.Tensor) and tree.layout == torch.strided and tree.dtype in _DTYPES.values():
-        return tree.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if type(tree) in (list, tuple):
         return type(tree)(map(plain_copy, tree))
     if type(tree) in (dict, OrderedDict, defaultdict):
         return {plain_copy(key): plain_copy(value) for key, value in tree.items()}
-    raise NotPlain(f"a value of type {type(tree).__name__}")
+    if isinstance(value := plain_value(tree), torch.Tensor):
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return value
+
+
+def plain_value(value: Any) -> Any:
+    """A scalar or a dense tensor, not copied."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    is_dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    if type(value) in _SCALARS or (is_dense and value.dtype in _DTYPES.values()):
+        return value
+    raise NotPlain(f"a value of type {type(value).__name__}")
+
+
+def plain_part(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the entries that are not plain, such as functions."""
+    part = {}
+    for key, value in mapping.items():
+        with suppress(NotPlain):
+            part[key] = plain_copy(value)
+    return part
 
 
 class Document:

@@ -16,7 +16,7 @@ import torch
 from averager.compression.compressors.base import Named, Payload, shapes_of
 from averager.compression.finite import require_finite
 from averager.replica.buffers import Buffers
-from averager.replica.documents import Document, plain_copy
+from averager.replica.documents import Document, plain_copy, plain_part
 from averager.replica.inner import InnerOptimizer
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
@@ -52,12 +52,13 @@ class Replica(abc.ABC):
 
     def start_history(self) -> None:
         """Its id is a hash of the state, so that trainers that start alike have nothing to fetch."""
-        state = [self.shared_weights, self.buffers.as_of_last_step, plain_copy(self.inner.state())]
+        state = [self.shared_weights, self.buffers.as_of_last_step, plain_part(self.inner.state())]
         self.history = pb.History(id=Document(state).digest()[:16])
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
         """Takes a step, whose mean has been expanded. Returns false if this replica turns out to have drifted."""
         metadata, unused = step.metadata, mean.names_in(step.plan.step.unused)
+        self.inner.require_same_groups(metadata.group_digests, "the run")
         gap = distance(metadata.sketch, sketch(self.shared_weights.values())) if metadata.sketch else 0.0
         self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
         self.buffers.apply(mean.exact, unused, metadata.counters)
@@ -95,7 +96,7 @@ class Replica(abc.ABC):
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         """The snapshot's optimizer state is not copied, so the caller must not use it again."""
         history = self.check(snapshot)
-        self.inner.restore(snapshot["inner"])
+        self.inner.restore(snapshot["inner"], {name: weight.dtype for name, weight in snapshot["weights"].items()})
         copy_into(self.shared_weights, snapshot["weights"])
         copy_into(self.outer_state, snapshot["outer"])
         self.weights.write_back()

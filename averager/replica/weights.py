@@ -29,6 +29,19 @@ class Weights:
         for name, master in self._masters.items():
             self.parameters[name].detach().copy_(master)
 
+    def assign(self, values: Named) -> None:
+        for name, weight in self.values.items():
+            weight.copy_(values[name])
+        self.write_back()
+
+    def detach(self) -> None:
+        """Keeps every weight apart from its parameter, which may then hold other values until `attach`."""
+        self._masters = {name: p.detach().clone() for name, p in self.parameters.items()} | self._masters
+
+    def attach(self) -> None:
+        self.write_back()
+        self._masters = {name: m for name, m in self._masters.items() if self.parameters[name].element_size() < 4}
+
     def adopt_edits(self) -> None:
         """What the user has done to a narrow parameter, such as clamping it, must not be lost with the next step."""
         for name, master in self._masters.items():

@@ -23,6 +23,7 @@ class StepMetadata(NamedTuple):
     counters: dict[str, int]  # the model's integer buffers
     sketch: Sequence[float] = ()  # of the trainable weights
     frozen: Sequence[float] = ()  # a sketch of the others
+    group_digests: Sequence[str] = ()  # of the names in each parameter group, if the settings are by group
 
     def encode(self) -> bytes:
         return zlib.compress(json.dumps({key: value for key, value in self._asdict().items() if value != ()}).encode())

@@ -45,6 +45,17 @@ def test_an_optimizer_resumes_exactly(old, new, kind, batches, compression, dtyp
         assert_identical(resumable(reader), resumable(writer))
 
 
+def test_a_checkpoint_with_a_wrapper_in_its_names_resumes_exactly(old, new):
+    writer, reader = trainers = [side.trainer(compression="powersgd:2", min_trainers=1) for side in (old, new)]
+    for seed, trainer in enumerate(trainers):
+        trainer.build("SwarmOptimizer", weights_seed=seed, checkpointed=True, **OPTIMIZERS["SwarmOptimizer"])
+    writer.train_on(range(LOCAL_STEPS + 1))
+    reader.load(writer.save())
+    for trainer in trainers:
+        trainer.train_on(range(LOCAL_STEPS + 1, 3 * LOCAL_STEPS))
+    assert_identical(resumable(reader), resumable(writer))
+
+
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_a_run_goes_on_exactly_when_one_of_its_trainers_is_upgraded(old, new, kind):
     def run(*sides):

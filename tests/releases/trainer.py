@@ -5,6 +5,7 @@ import logging
 import pickle
 
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import averager_client
 
@@ -42,8 +43,10 @@ class Trainer:
     def load_compressor(self, data):
         self._averager.load_state_dict(_loaded(data))
 
-    def build(self, kind, *, weights_seed=0, data_seed=0, dtype=torch.float32, **options):
+    def build(self, kind, *, weights_seed=0, data_seed=0, dtype=torch.float32, checkpointed=False, **options):
         self._model, self._dtype, self._data_seed = make_model(weights_seed).to(dtype), dtype, data_seed
+        if checkpointed:
+            self._model[0] = checkpoint_wrapper(self._model[0])
         self._inner = torch.optim.AdamW(self._model.parameters(), lr=0.01)
         self._scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self._inner, 30)
         self._applied_rates = []

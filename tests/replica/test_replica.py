@@ -6,7 +6,7 @@ import torch
 from averager.compression.compressors.base import Payload
 from averager.compression.setting import parse_compression
 from averager.replica.buffers import Buffers
-from averager.replica.inner import InnerOptimizer
+from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.steps import CommittedStep
 from averager.replica.updates import DilocoReplica, GradientReplica
 from averager.replica.weights import Weights, float32_zeros
@@ -17,7 +17,8 @@ from tests.client.optim.learners import adamw, alone, assert_same, normed, seede
 def bare_replica(kind, snapshot):
     weights = Weights({name: torch.nn.Parameter(torch.empty_like(t)) for name, t in snapshot["weights"].items()})
     buffers = {name: torch.zeros_like(tensor) for name, tensor in snapshot["buffers"].items()}
-    replica = kind(weights, Buffers(buffers.copy), InnerOptimizer(adamw(weights.parameters.values()), None, weights))
+    wrapped = WrappedOptimizers([adamw(weights.parameters.values())], [])
+    replica = kind(weights, Buffers(buffers.copy), InnerOptimizer(wrapped, weights))
     replica.restore(snapshot)
     return replica
 

@@ -2,12 +2,11 @@
 
 import abc
 import logging
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from averager.compression.compressors.base import shapes_of
 from averager.compression.finite import require_finite
@@ -16,7 +15,17 @@ from averager.errors import ConfigError, MismatchError, NonFiniteError
 from averager.replica.documents import plain_copy
 from averager.replica.replica import Replica, Tree
 from averager.wire.manifests import require_same_model
+from averager_client._optim.arguments import (
+    LARGEST_BATCH,
+    Optimizers,
+    Schedulers,
+    parse_samples,
+    require_instance,
+    wrap,
+)
+from averager_client._optim.facade import OptimizerFacade
 from averager_client._optim.state.buffers import InitialBuffers
+from averager_client._optim.state.names import with_plain_names
 from averager_client._optim.state.parameters import split_parameters
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
@@ -32,37 +41,30 @@ W = TypeVar("W", bound=Work)
 
 FORMAT = "averager.optimizer"
 VERSION = 1
-LARGEST_BATCH = 2**40
 
 
-def _forwarded(name: str) -> Any:
-    """A property, because the inner optimizer's `load_state_dict` replaces these objects."""
-    return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
-
-
-class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
-    param_groups = _forwarded("param_groups")
-    state = _forwarded("state")
-    defaults = _forwarded("defaults")
-    _step_supports_amp_scaling = False  # else a GradScaler would leave the unscaling to this class
-
+class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def __init__(
         self,
         model: torch.nn.Module,
-        inner: torch.optim.Optimizer,
+        inner: Optimizers,
         averager: Averager,
         *,
         batch_size: int,
-        scheduler: LRScheduler | None,
+        scheduler: Schedulers,
         terms: str,
         target_batch_size: int = 0,
     ) -> None:
-        _check_arguments(model, inner, averager, scheduler)
+        require_instance(model, torch.nn.Module, "model")
+        require_instance(averager, Averager, "averager")
+        wrapped = wrap(inner, scheduler)
+        for layer in wrapped.layers:
+            if isinstance(layer.optimizer, SwarmWrapper):
+                raise ConfigError(f"{type(layer.optimizer).__name__} cannot be the inner optimizer.")
+        split_parameters(model, wrapped)
         self._batch_size = parse_count(batch_size, "batch_size", LARGEST_BATCH)
-        # The base class sets up its hooks, and fills in attributes that must not reach the inner optimizer.
-        self._inner: Any = SimpleNamespace()
-        super().__init__([{"params": []}], {})
-        self._model, self._inner, self._scheduler = model, inner, scheduler
+        super().__init__(wrapped)
+        self._model = model
         self._kind = type(self).__name__
         self._terms = terms
         self._initial_buffers = InitialBuffers(model)
@@ -70,7 +72,7 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
         self._trainer = averager._trainer
         self._key = KeyState(self._trainer.compression)
         self._started: tuple[W, Stepper] | None = None
-        self._is_replaced = False
+        self._is_replaced = self._is_evaluating = self._has_checked_state = False
         if self._trainer.stop_optimizer is not None:
             self._trainer.stop_optimizer()
         self._trainer.stop_optimizer = self._mark_replaced
@@ -90,12 +92,16 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
         """The last round that this trainer took part in."""
         return self._started[1].last_result if self._started else None
 
-    def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | torch.Tensor | None = None) -> Any:
         """Takes in one batch's gradients, and takes a swarm step if one is due.
 
         A batch with NaN or inf is dropped with a warning. After `RoundTimeout` the batch is kept for the next call.
         """
-        samples = self._batch_size if batch_size is None else parse_count(batch_size, "batch_size", LARGEST_BATCH)
+        samples = self._batch_size if batch_size is None else parse_samples(batch_size)
+        if self._is_evaluating:
+            raise ConfigError(
+                "The optimizer is in eval mode, so this gradient is of other weights. Call train() first."
+            )
         loss = None
         if closure is not None:
             self._start()
@@ -104,21 +110,32 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
         work, stepper = self._start()
         with work.changing():
             work.replica.weights.adopt_edits()
-            work.add_batch(_if_finite(work.gradients(), work.replica), samples)
+            work.add_batch(_if_finite(work.gradients(), work.replica) if samples else None, samples)
         self._advance(work, stepper)
+        self._warn_if_not_saveable(work)
         return loss
 
     @torch.inference_mode(False)  # it is often called while evaluating, and inference tensors cannot be updated
     def sync(self) -> None:
         """Catches up with the run now, without contributing."""
-        self._start()[1].catch_up(returning=False)
+        with self._in_train_mode():
+            self._start()[1].catch_up(returning=False)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._inner.zero_grad(set_to_none)
+    @torch.inference_mode(False)
+    def train(self) -> None:
+        """Undoes `eval`."""
+        if self._is_evaluating and self._started:
+            with self._started[0].changing():
+                self._started[0].replica.weights.attach()
+        self._is_evaluating = False
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not isinstance(self._inner, SimpleNamespace):
-            raise ConfigError("A run's parameters are fixed. Add the group to the inner optimizer, and wrap it anew.")
+    @torch.inference_mode(False)
+    def eval(self) -> None:
+        """If the inner optimizer has modes, as a schedule-free one does, gives the model the weights to evaluate."""
+        self._is_evaluating = bool(self._wrapped.with_modes)
+        if self._is_evaluating and self._started:
+            with self._started[0].changing():
+                self._started[0].replica.inner.show_eval_weights()
 
     @torch.inference_mode(False)
     def state_dict(self) -> dict[str, Any]:
@@ -137,8 +154,15 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the state, the model's trainable weights and its buffers, or raises and keeps them."""
+        with self._in_train_mode():
+            self._load(state_dict)
+
+    def __repr__(self) -> str:
+        return f"{self._kind}(swarm_step={self.swarm_step}, inner={', '.join(map(repr, self._wrapped.optimizers))})"
+
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
         self._require_usable()
-        state = checkpoint.require_format(state_dict, FORMAT, VERSION, self._kind)
+        state = with_plain_names(checkpoint.require_format(state_dict, FORMAT, VERSION, self._kind))
         if state.get("kind") != self._kind:
             raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {self._kind}.")
         compressor_states = checkpoint.load_states(state.get("compressor"), self._trainer.compression.rank)
@@ -154,9 +178,6 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
         # Frameworks save and load a fresh optimizer before they move the model or load its weights.
         if work.replica.history.id:
             self._launch(work)
-
-    def __repr__(self) -> str:
-        return f"{self._kind}(swarm_step={self.swarm_step}, inner={self._inner!r})"
 
     @abc.abstractmethod
     def _new_work(self) -> W: ...
@@ -175,8 +196,11 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
         if self._started is None:
             work = self._new_work()
             work.replica.buffers.count_from(self._initial_buffers.values())
+            with work.changing():
+                work.replica.inner.enter_train_mode()
             work.replica.start_history()
             return self._launch(work)
+        self._started[0].fixed_parameters.check()
         return self._started
 
     def _launch(self, work: W) -> tuple[W, Stepper]:
@@ -184,6 +208,23 @@ class SwarmWrapper(torch.optim.Optimizer, Generic[W], abc.ABC):
         self._started = work, Stepper(self._trainer, work, self._key, terms, self._target, self._settings)
         self._started[1].publish(confirm=False)
         return self._started
+
+    @contextmanager
+    def _in_train_mode(self) -> Iterator[None]:
+        with ExitStack() as afterwards:
+            if self._is_evaluating:
+                self.train()
+                afterwards.callback(self.eval)
+            yield
+
+    def _warn_if_not_saveable(self, work: W) -> None:
+        """Training itself needs no snapshot, so the first newcomer or checkpoint might otherwise come as a surprise."""
+        if self.swarm_step and not self._has_checked_state:
+            self._has_checked_state = True
+            try:
+                work.replica.inner.read_layers()
+            except ConfigError as error:
+                logger.warning("%s Checkpoints and late joiners will be refused.", error)
 
     def _require_usable(self) -> None:
         self._trainer.link.require_open()
@@ -221,19 +262,3 @@ def _if_finite(gradients: dict[str, torch.Tensor], replica: Replica) -> dict[str
         replica.buffers.roll_back()  # its forward pass has probably poisoned the running statistics too
         return None
     return gradients
-
-
-def _check_arguments(model: torch.nn.Module, inner: torch.optim.Optimizer, averager: object, scheduler: object) -> None:
-    kinds = {"model": torch.nn.Module, "inner": torch.optim.Optimizer, "averager": Averager}
-    for (name, kind), value in zip(kinds.items(), (model, inner, averager), strict=True):
-        if not isinstance(value, kind):
-            raise ConfigError(f"{name} must be an instance of {kind.__name__}, found {type(value).__name__}.")
-    if isinstance(inner, torch.optim.LBFGS | SwarmWrapper):
-        raise ConfigError(
-            f"{type(inner).__name__} cannot be the inner optimizer: a step must follow from one gradient."
-        )
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise ConfigError("ReduceLROnPlateau needs a metric, so step it yourself. The learning rate travels anyway.")
-    if scheduler is not None and getattr(scheduler, "optimizer", None) is not inner:
-        raise ConfigError("scheduler must be an instance that is built on the inner optimizer.")
-    split_parameters(model, inner)

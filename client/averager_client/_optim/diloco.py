@@ -5,13 +5,13 @@ from time import monotonic
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from averager.compression.compressors.base import Named, Payload
 from averager.config.values import parse_count, parse_number
 from averager.replica.replica import Replica, Tree, copy_into
 from averager.replica.steps import CommittedStep
 from averager.replica.updates import DilocoReplica
+from averager_client._optim.arguments import Optimizers, Schedulers
 from averager_client._optim.base import SwarmWrapper
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
@@ -31,7 +31,7 @@ class LocalSteps(Work):
             inner.step(gradients)
             self.samples += samples
             self.used |= gradients.keys()
-        inner.schedule_to(min(inner.scheduled + 1, (self.replica.history.step + 1) * self.local_steps))
+        inner.schedule_to(min(inner.schedule.position + 1, (self.replica.history.step + 1) * self.local_steps))
 
     def contribution(self) -> Payload:
         for name, weight in self._tensors.items():
@@ -69,26 +69,26 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
 
     Args:
         model: The module whose parameters `inner` optimizes.
-        inner: Takes the local steps.
+        inner: Takes the local steps. It may be a list of optimizers.
         averager: The run to train with. It serves one optimizer.
         batch_size: Samples in each batch. A trainer's change is weighted by its samples.
         local_steps: Calls of `step()` in each outer step.
         outer_lr: The outer learning rate.
         outer_momentum: The outer Nesterov momentum.
-        scheduler: Built on `inner`. It is stepped after each local step.
+        scheduler: Built on `inner`, or a list of them. It is stepped after each local step.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
-        inner: torch.optim.Optimizer,
+        inner: Optimizers,
         averager: Averager,
         *,
         batch_size: int,
         local_steps: int = 100,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
-        scheduler: LRScheduler | None = None,
+        scheduler: Schedulers = None,
     ) -> None:
         self._local_steps = parse_count(local_steps, "local_steps")
         self._outer = {
@@ -99,7 +99,7 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         super().__init__(model, inner, averager, batch_size=batch_size, scheduler=scheduler, terms="DiLoCo")
 
     def _new_work(self) -> LocalSteps:
-        work = LocalSteps(self._model, self._inner, self._scheduler)
+        work = LocalSteps(self._model, self._wrapped)
         work.local_steps = self._local_steps
         return work
 

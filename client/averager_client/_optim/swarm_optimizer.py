@@ -1,13 +1,13 @@
 """Synchronous training: every step applies the run's mean gradient."""
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from averager.compression.compressors.base import Named
 from averager.config.values import parse_count, parse_number
 from averager.replica.replica import Replica, Tree
 from averager.replica.updates import GradientReplica
-from averager_client._optim.base import LARGEST_BATCH, SwarmWrapper
+from averager_client._optim.arguments import LARGEST_BATCH, Optimizers, Schedulers
+from averager_client._optim.base import SwarmWrapper
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
 from averager_client._rounds.averager import Averager
@@ -43,23 +43,23 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
 
     Args:
         model: The module whose parameters `inner` optimizes.
-        inner: Any optimizer whose step follows from one gradient.
+        inner: Any optimizer whose step follows from one gradient, or a list of them.
         averager: The run to train with. It serves one optimizer.
         batch_size: Samples behind each batch's gradient, which is taken to be their mean.
         target_batch_size: Samples that the whole run gathers for a step. Without it every `step()` is one.
-        scheduler: Built on `inner`. It is stepped after each swarm step.
+        scheduler: Built on `inner`, or a list of them. It is stepped after each swarm step.
         max_grad_norm: Clips the run's mean gradient.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
-        inner: torch.optim.Optimizer,
+        inner: Optimizers,
         averager: Averager,
         *,
         batch_size: int,
         target_batch_size: int | None = None,
-        scheduler: LRScheduler | None = None,
+        scheduler: Schedulers = None,
         max_grad_norm: float | None = None,
     ) -> None:
         target = 0 if target_batch_size is None else parse_count(target_batch_size, "target_batch_size", LARGEST_BATCH)
@@ -71,7 +71,7 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         )
 
     def _new_work(self) -> GatheredGradients:
-        return GatheredGradients(self._model, self._inner, self._scheduler)
+        return GatheredGradients(self._model, self._wrapped)
 
     def _settings(self, replica: Replica) -> Tree:
         return {"groups": replica.inner.hyperparameters(), "max_grad_norm": self._max_grad_norm}

@@ -9,12 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from averager.compression.compressors.base import Named, Payload
-from averager.errors import ConfigError
 from averager.replica.documents import plain_copy
-from averager.replica.inner import InnerOptimizer
+from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.replica import Replica, Tree, copy_into
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
@@ -23,7 +21,7 @@ from averager.wire import pb
 from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import buffers_of
-from averager_client._optim.state.parameters import split_parameters
+from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
 
 logger = logging.getLogger("averager")
 
@@ -35,16 +33,16 @@ class Work(abc.ABC):
 
     replica_type: type[Replica]
 
-    def __init__(self, model: torch.nn.Module, inner: torch.optim.Optimizer, scheduler: LRScheduler | None) -> None:
-        trainable, self._frozen = split_parameters(model, inner)
+    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers) -> None:
+        trainable, self._frozen = split_parameters(model, wrapped)
+        require_values(trainable)
         weights = Weights(trainable)
-        self.replica = self.replica_type(weights, buffers_of(model), InnerOptimizer(inner, scheduler, weights))
+        self.replica = self.replica_type(weights, buffers_of(model), InnerOptimizer(wrapped, weights))
+        self.fixed_parameters = FixedParameters(wrapped, trainable, self._frozen)
         self.pending = float32_zeros(trainable)  # what is sent, and then the mean
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
-        optimized = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
-        self._frozen_in_inner = {name: p for name, p in self._frozen.items() if id(p) in optimized}
         self._has_warned_of_frozen = False
 
     @abc.abstractmethod
@@ -58,10 +56,6 @@ class Work(abc.ABC):
             self.changed.notify_all()
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        for name, parameter in self._frozen_in_inner.items():
-            if parameter.requires_grad and parameter.grad is not None:
-                advice = "Make a new optimizer to train it."
-                raise ConfigError(f"Parameter {name!r} was frozen when training began. {advice}")
         return {name: p.grad for name, p in self.replica.weights.parameters.items() if p.grad is not None}
 
     def contribution(self) -> Payload:
@@ -69,6 +63,8 @@ class Work(abc.ABC):
 
     def propose(self, payload: Payload, settings: Tree) -> pb.Step:
         replica, metadata = self.replica, StepMetadata(settings, self.replica.buffers.counters())
+        if "groups" in settings:
+            metadata = metadata._replace(group_digests=replica.inner.group_digests)
         if replica.history.step % replica.steps_between_sketches == 0:
             metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen_sketch)
         unused = (payload.tensors.keys() - self.used) | replica.buffers.unchanged()

@@ -1,6 +1,7 @@
 """Tiny training loops, and the one machine that they are compared with."""
 
 import functools
+import io
 
 import torch
 from torch import nn
@@ -130,6 +131,13 @@ def train(learners, steps, *, first=0, reference=None, sizes=None):
         step_together(learners, batches)
         if reference:
             reference.step(torch.cat(batches))
+
+
+def through_a_file(learner):
+    file = io.BytesIO()
+    torch.save(learner.optimizer.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
 
 
 def assert_same(one, other):

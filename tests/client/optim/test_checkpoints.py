@@ -1,5 +1,4 @@
 import functools
-import io
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from tests.client.optim.learners import (
     mlp,
     seeded,
     sgd,
+    through_a_file,
     train,
 )
 
@@ -29,13 +29,6 @@ cosine = functools.partial(lr_scheduler.CosineAnnealingLR, T_max=12)
 
 def network(seed=0):
     return seeded(lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), *mlp(seed)), seed)
-
-
-def through_a_file(learner):
-    file = io.BytesIO()
-    torch.save(learner.optimizer.state_dict(), file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def assert_resumes_exactly(make_learners):

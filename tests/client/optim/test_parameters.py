@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from averager_client import ConfigError, DiLoCo, SwarmOptimizer
 from tests import hardware
@@ -199,6 +200,17 @@ def test_a_wrapped_model_trains_with_a_bare_one(swarm):
     bare, wrapped = (Learner(a, model) for a, model in zip(swarm.trainers(2), (mlp(), wrapper), strict=True))
     train([bare, wrapped], 1)
     assert_same(bare.shared, wrapped.shared)
+
+
+def with_checkpointed_block():
+    model = normed()
+    return nn.Sequential(model[0], checkpoint_wrapper(model[1]))
+
+
+def test_a_block_that_only_one_trainer_checkpoints_is_the_same_block(swarm):
+    learners = [Learner(a, m) for a, m in zip(swarm.trainers(2), (normed(), with_checkpointed_block()), strict=True)]
+    train(learners, 2)
+    assert_identical(*learners)
 
 
 @pytest.mark.parametrize("compression", ["int8", "powersgd:2"])

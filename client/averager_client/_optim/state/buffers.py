@@ -4,7 +4,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from averager.replica.buffers import Buffers
-from averager_client._optim.state.parameters import plain_name
+from averager_client._optim.state.names import by_plain_name
 
 _QUANTIZED_FROM_VALUES = 2  # a one-byte scalar is a flag, not a weight
 
@@ -12,12 +12,13 @@ _QUANTIZED_FROM_VALUES = 2  # a one-byte scalar is a flag, not a weight
 def buffers_of(model: torch.nn.Module) -> Buffers:
     # A module may replace a buffer instead of changing it, so each is looked up again when it is needed.
     places = {
-        plain_name(f"{path}.{name}".lstrip(".")): (module, name)
+        f"{path}.{name}".lstrip("."): (module, name)
         for path, module in model.named_modules()
         if not _is_quantized(module)
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided
     }
+    places = by_plain_name(places)
     return Buffers(lambda: {name: getattr(*places[name]).detach() for name in sorted(places)})
 
 

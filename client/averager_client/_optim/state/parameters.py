@@ -1,32 +1,66 @@
 """Which of a module's parameters train, and under which names."""
 
+from collections.abc import Mapping
+
 import torch
+from torch.nn.parameter import is_lazy
 
 from averager.errors import ConfigError
+from averager.replica.inner import WrappedOptimizers
+from averager_client._optim.state.names import by_plain_name
 
-_WRAPPERS = ("_orig_mod", "module")  # torch.compile's and DataParallel's, which only some trainers may use
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS) or name
+Parameters = dict[str, torch.nn.Parameter]
 
 
-def split_parameters(
-    model: torch.nn.Module, inner: torch.optim.Optimizer
-) -> tuple[dict[str, torch.nn.Parameter], dict[str, torch.nn.Parameter]]:
+def split_parameters(model: torch.nn.Module, wrapped: WrappedOptimizers) -> tuple[Parameters, Parameters]:
     """Those that train and those that are frozen, by name. Tied weights appear once."""
-    optimized = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
-    named = dict(model.named_parameters())
-    if len({plain_name(name) for name in named}) == len(named):
-        named = {plain_name(name): parameter for name, parameter in named.items()}
+    named, optimized = by_plain_name(dict(model.named_parameters())), wrapped.parameter_ids
     if strangers := optimized - set(map(id, named.values())):
         raise ConfigError(
             f"{len(strangers)} of the inner optimizer's parameters are not the model's. Pass a module that holds "
             "them all, such as a torch.nn.ModuleList."
         )
-    trainable = {name: p for name, p in sorted(named.items()) if p.requires_grad and id(p) in optimized}
+    trainable = {name: p for name, p in named.items() if p.requires_grad and id(p) in optimized}
     if not trainable:
         raise ConfigError("The inner optimizer has no parameter that requires a gradient.")
     if odd := [name for name, parameter in trainable.items() if not parameter.is_floating_point()]:
         raise ConfigError(f"Parameter {odd[0]!r} has dtype {trainable[odd[0]].dtype}. Only real ones can be trained.")
-    return trainable, {name: parameter for name, parameter in sorted(named.items()) if name not in trainable}
+    return trainable, {name: parameter for name, parameter in named.items() if name not in trainable}
+
+
+def require_values(trainable: Mapping[str, torch.Tensor]) -> None:
+    for name, parameter in trainable.items():
+        if is_lazy(parameter):
+            raise ConfigError(f"Parameter {name!r} is lazy, and no forward pass has given it a shape yet.")
+        if parameter.is_meta:
+            raise ConfigError(f"Parameter {name!r} is on the meta device. Only frozen parameters may be offloaded.")
+
+
+class FixedParameters:
+    """A run's parameters and their groups stay as they were when training began."""
+
+    def __init__(self, wrapped: WrappedOptimizers, trainable: Parameters, frozen: Parameters) -> None:
+        self._wrapped, self._trainable = wrapped, trainable
+        self._groups, self._forms = self._current_groups(), self._current_forms()
+        optimized = wrapped.parameter_ids
+        self._frozen = {name: parameter for name, parameter in frozen.items() if id(parameter) in optimized}
+
+    def check(self) -> None:
+        advice = "Make a new optimizer on every trainer to go on."
+        if self._current_groups() != self._groups:
+            raise ConfigError(f"The inner optimizer's parameter groups have changed since training began. {advice}")
+        for name, before, now in zip(self._trainable, self._forms, self._current_forms(), strict=True):
+            if now != before:
+                found, expected = (f"{tuple(shape)} of {dtype} on {device}" for shape, dtype, device in (now, before))
+                raise ConfigError(f"Parameter {name!r} was {expected} when training began, and is {found}. {advice}")
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad and parameter.grad is not None:
+                raise ConfigError(f"Parameter {name!r} was frozen when training began. {advice}")
+
+    def _current_groups(self) -> list[list[int]]:
+        return [
+            list(map(id, group["params"])) for layer in self._wrapped.layers for group in layer.optimizer.param_groups
+        ]
+
+    def _current_forms(self) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+        return [(parameter.shape, parameter.dtype, parameter.device) for parameter in self._trainable.values()]

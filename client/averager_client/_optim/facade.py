@@ -1,0 +1,53 @@
+"""Shows the wrapped optimizers as one torch optimizer, for scalers, schedulers and frameworks."""
+
+from collections import ChainMap
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from averager.errors import ConfigError
+from averager.replica.inner import WrappedOptimizers
+
+
+def _forwarded(name: str, join: Any) -> Any:
+    """A property, because an optimizer's `load_state_dict` replaces these objects."""
+
+    def read(facade: "OptimizerFacade") -> Any:
+        parts = [getattr(optimizer, name) for optimizer in facade._optimizers]
+        return parts[0] if len(parts) == 1 else join(*parts)
+
+    def write(facade: "OptimizerFacade", value: Any) -> None:
+        if len(facade._optimizers) > 1:
+            raise ConfigError(f"inner is a list, so set {name} on one of its optimizers.")
+        setattr(facade._optimizers[0], name, value)
+
+    return property(read, write)
+
+
+class OptimizerFacade(torch.optim.Optimizer):
+    param_groups = _forwarded("param_groups", lambda *lists: [group for groups in lists for group in groups])
+    state = _forwarded("state", ChainMap)
+    defaults = _forwarded("defaults", ChainMap)
+    _step_supports_amp_scaling = False  # else a GradScaler would leave the unscaling to this class
+
+    def __init__(self, wrapped: WrappedOptimizers) -> None:
+        # The base class sets up its hooks, and fills in attributes that must not reach the inner optimizers.
+        self._optimizers: list[Any] = [SimpleNamespace()]
+        super().__init__([{"params": []}], {})
+        self._wrapped, self._optimizers = wrapped, wrapped.optimizers
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for optimizer in self._optimizers:
+            # A wrapping optimizer's may take no argument.
+            optimizer.zero_grad() if set_to_none else optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_wrapped"):
+            raise ConfigError("A run's parameters are fixed. Add the group to the inner optimizer, and wrap it anew.")
+
+    def __getstate__(self) -> NoReturn:
+        raise ConfigError(
+            f"A {type(self).__name__} is connected to its run, so it cannot be pickled or copied. "
+            "Save its state_dict() instead."
+        )

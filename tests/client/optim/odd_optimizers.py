@@ -1,0 +1,168 @@
+"""Optimizers that keep their state in unusual places, as published ones do."""
+
+import collections
+
+import torch
+
+
+class Custom(torch.optim.Optimizer):
+    """Gradient descent, on whatever `direction` makes of a gradient."""
+
+    def __init__(self, parameters, lr=0.1):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.begin_step()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.sub_(self.direction(parameter, group), alpha=group["lr"])
+
+    def begin_step(self):
+        pass
+
+
+class CountsInState(Custom):
+    def begin_step(self):
+        self.state["global"]["steps"] = self.state["global"].get("steps", 0) + 1
+
+    def direction(self, parameter, group):
+        return parameter.grad / self.state["global"]["steps"]
+
+
+class CountsInAttribute(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.phase, self.largest = 0, collections.defaultdict(float)
+
+    def begin_step(self):
+        self.phase = (self.phase + 1) % 3
+
+    def direction(self, parameter, group):
+        self.largest[parameter] = max(self.largest[parameter], float(parameter.grad.norm()))
+        return parameter.grad / (1 + self.phase + self.largest[parameter])
+
+
+class CountsInGroups(Custom):
+    def direction(self, parameter, group):
+        group["seen"] = group.get("seen", torch.zeros(())) + 1
+        return parameter.grad * group["seen"].rsqrt()
+
+
+class CountsInHelper(Custom):
+    """Only its own `state_dict` knows where the count is."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.clock = Projector()
+
+    def begin_step(self):
+        self.clock.uses += 1
+
+    def direction(self, parameter, group):
+        return parameter.grad / self.clock.uses
+
+    def state_dict(self):
+        return super().state_dict() | {"uses": self.clock.uses}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.clock.uses = state["uses"]
+
+
+class KeepsOddTensors(Custom):
+    """Torch's own loading would cast the integers to floats. Its entries are under the parameters' ids."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.random = torch.Generator().manual_seed(0)
+
+    def direction(self, parameter, group):
+        state = self.state[id(parameter)]
+        state["mask"] = state.get("mask", torch.ones(parameter.shape, dtype=torch.uint8)) ^ 1
+        state.setdefault("recent", collections.deque(maxlen=2)).append(parameter.grad.clone())
+        return sum(state["recent"]) * state["mask"] + torch.randn(parameter.shape, generator=self.random) / 100
+
+
+class Projector:
+    def __init__(self):
+        self.uses = 0
+
+
+class KeepsObjects(Custom):
+    def direction(self, parameter, group):
+        self.state[parameter].setdefault("projector", Projector()).uses += 1
+        return parameter.grad
+
+
+class KeepsObjectsInGroups(Custom):
+    def __init__(self, parameters):
+        super().__init__([{"params": parameters, "projector": Projector()}])
+
+    def direction(self, parameter, group):
+        group["projector"].uses += 1
+        return parameter.grad
+
+
+class KeepsObjectsInAttributes(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.projector = Projector()
+        self.projector.total = torch.zeros(())
+
+    def direction(self, parameter, group):
+        self.projector.total += parameter.grad.sum()
+        return parameter.grad
+
+
+class Lookahead(torch.optim.Optimizer):
+    """It shares its groups with the optimizer that it wraps, and each has state of its own."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = torch.optim.AdamW(self.param_groups, lr=0.01, eps=1e-4)
+        self.param_groups, self.steps = self.base.param_groups, 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.base.step()
+        self.steps += 1
+        for parameter in self.param_groups[0]["params"] if self.steps % 2 == 0 else ():
+            parameter.copy_(self.state[parameter].setdefault("slow", parameter.clone()).lerp_(parameter, 0.5))
+
+
+class TwoPasses(Custom):
+    def step(self, closure=None):
+        assert closure is not None, "This optimizer requires a closure"
+
+
+class ScheduleFree(Custom):
+    """It trains halfway between the iterate and its average, and evaluates the average."""
+
+    def __init__(self, parameters):
+        super().__init__([{"params": parameters, "steps": 0, "train_mode": False}])
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        assert group["train_mode"]
+        group["steps"] += 1
+        for parameter in group["params"]:
+            iterate = self.state[parameter].setdefault("iterate", parameter.clone())
+            average = 2 * parameter - iterate
+            iterate -= group["lr"] * parameter.grad
+            parameter.copy_(average.lerp(iterate, 1 / group["steps"]).lerp(iterate, 0.5))
+
+    def train(self):
+        self._switch(True, 0.5)
+
+    def eval(self):
+        self._switch(False, -1.0)
+
+    @torch.no_grad()
+    def _switch(self, train_mode, towards_iterate):
+        if self.param_groups[0]["train_mode"] != train_mode:
+            self.param_groups[0]["train_mode"] = train_mode
+            for parameter, state in self.state.items():
+                parameter.lerp_(state["iterate"], towards_iterate)
