@@ -203,12 +203,23 @@ class Scheduler:
     def _refuse_lost(self, who: Readiness, ready: list[TrainerEntry]) -> bool:
         """Ends calls whose contribution has been counted, if no further round can come to answer them."""
         lost = [entry for entry in ready if who.offers[entry].weight and not self._has_weight([entry])]
-        others = (entry for entry in who.run.entries if entry not in ready)
-        if not lost or len(who.run.entries) < who.min_trainers or not all(map(who.waits_elsewhere, others)):
+        others = [entry for entry in who.run.entries if entry not in ready]
+        if not lost or len(who.run.entries) < who.min_trainers or not all(self._is_stuck(who, e) for e in others):
             return False
+        if others and not self._countdowns.has_run_out("lost", who.run.patience_seconds):
+            return False  # the call that they wait for may be about to come
         reason = "This contribution was counted in a round whose mean was lost on its way here."
         self._refuse(who, lost, pb.FAULT_PEER, reason)
         return True
+
+    def _is_stuck(self, who: Readiness, entry: TrainerEntry) -> bool:
+        """Whether it waits on other keys, none of which can have a round with the offers that it has now."""
+
+        def can_start(key: str) -> bool:
+            offers = [other.offers[key] for other in who.run.entries if key in other.offers]
+            return len(offers) >= who.min_trainers and any(map(self._builder.weight, offers))
+
+        return who.waits_elsewhere(entry) and not any(can_start(key) for key in entry.offers if key != self._key)
 
     def _refuse_mismatched(self, who: Readiness, groups: list[list[TrainerEntry]]) -> str:
         if self._mismatch_at is None:
