@@ -95,7 +95,7 @@ class Scheduler:
         for entry, offer in list(who.offers.items()):
             if (needed := needed_by(offer)) and (reason := self._why_unsupported(needed, who.run)):
                 self._refuse(who, [entry], pb.FAULT_PEER, reason)
-            elif who.is_step and offer.state == pb.OFFER_STATE_READY and not entry.at_head:
+            elif who.is_step and offer.state == pb.OFFER_STATE_READY and self._is_stale(entry, offer):
                 self._refuse(who, [entry], pb.FAULT_BEHIND, "the run has moved on")
         offering = who.in_state(pb.OFFER_STATE_READY)
         if later := [entry for entry in offering if not is_first(who.offers[entry].phase)]:
@@ -178,6 +178,10 @@ class Scheduler:
             self._attendance.missed(entry.id)
         absence = f"{names_of(late)}, not ready after {seconds:g} s"
         self._outbox.record_failure(f"Round {who.round} of run {who.run.name!r} goes without {absence}")
+
+    def _is_stale(self, entry: TrainerEntry, offer: pb.Offer) -> bool:
+        """An optimizer that lost a step's mean can replay it or, if nobody has it, offer its work anew."""
+        return not entry.at_head or self._ledger.has_counted(entry.id, self._key, offer.serial)
 
     def _has_weight(self, entries: list[TrainerEntry]) -> bool:
         return any(self._builder.weight(entry.offers[self._key]) for entry in entries)

@@ -95,8 +95,11 @@ class Stepper:
                 with ExitStack() as in_flight:
                     in_step = self.finish(*self.begin(in_flight))
             except Behind:
+                history_id = self._replica.history.id
                 self.catch_up(returning=True)
-                if after_catching_up:
+                if is_step_undone := self._replica.history.id == history_id:  # its mean reached nobody
+                    self._key.unsettled = None
+                if after_catching_up or is_step_undone:
                     continue
             except NonFiniteError as error:
                 logger.warning("This trainer's work since the last step is dropped: %s", error)

@@ -1,6 +1,5 @@
 """A contribution is counted, and its trainer is away for so long that its server no longer has the mean."""
 
-
 import pytest
 
 from averager.peer import trainer_service
