@@ -203,7 +203,10 @@ class Node:
 
     def _update_role(self, role: Seeker | Follower | Leader) -> None:
         if isinstance(role, Seeker):
-            self._take_role(role.update())
+            choice = role.update()
+            if peer := role.exited_during_stall():  # nobody is left to say whether they finished, which is likeliest
+                self.member.mark_deserted(by=peer.name)
+            self._take_role(choice)
         elif isinstance(role, Follower):
             is_alive = role.update()  # first, so that even a revoked leader is told, and passes it on
             if self.revocations.is_revoked(role.leader.id) or self.revocations.is_revoked(role.next_hop):

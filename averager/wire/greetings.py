@@ -31,6 +31,8 @@ class DialFailure:
     revocations: tuple[pb.Revocation, ...] = ()  # the proof, where the cause is a revoked invite
 
 
+CLOSED_PORT = DialFailure(Cause.PORT, "nothing listens on that port")  # the machine is up, and the peer is not
+
 GreetingResult = pb.Greeting | DialFailure
 
 

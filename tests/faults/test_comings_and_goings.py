@@ -131,3 +131,15 @@ def test_nobody_is_taken_for_dead_on_a_machine_short_of_cpu(fleet):
         trainer.ask(traps.hog_the_interpreter)
 
     outlast_silence(swarm)
+
+
+def test_a_trainer_that_is_frozen_while_the_others_finish_is_told_that_the_run_has_ended(fleet):
+    fleet.silence = BRIEF
+    *others, frozen = fleet.swarm(3, patience=0)
+    frozen.freeze()
+    meet(others)
+    for trainer in others:
+        trainer.ask(Trainer.close)
+    frozen.wake()
+
+    assert begin([frozen])()[0].error.startswith("RunEnded")

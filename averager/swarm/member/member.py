@@ -116,6 +116,11 @@ class Member:
     def leave(self) -> None:
         self.is_leaving = self.changed = True
 
+    def mark_deserted(self, by: str) -> None:
+        """The next leader takes it back for each run that still has enough trainers."""
+        for trainer in self.trainers.values():
+            trainer.mark_deserted(by, self._clock.now)
+
     def drop_unsupported(self, leader: pb.PeerInfo) -> None:
         """Ends the offers and attempts that a leader lacks the features for, so that it is never sent them."""
         for slot, pending in list(self._pending.items()):

@@ -30,6 +30,10 @@ class HostedTrainer:
             self._deserted_at = now if standing.deserted_by else None
         return after != before
 
+    def mark_deserted(self, by: str, now: float) -> None:
+        if self._deserted_at is None:
+            self.info.deserted_by, self._deserted_at = by, now
+
     def end_of_run(self, clock: Clock) -> str | None:
         """Why its run has ended, if it has. The peer times this, since the last leader may be the one that left."""
         if self._deserted_at is None or not clock.reached(self._deserted_at + self.info.patience_seconds):

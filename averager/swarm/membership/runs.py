@@ -1,7 +1,8 @@
 """The leader's list of trainers, by run.
 
 - Names are unique in a run, and seniority is the order of joining. Both outlast a change of leader.
-- A run is deserted when a clean departure leaves too few trainers, until a newcomer arrives.
+- A run is deserted when a clean departure leaves too few trainers, until a newcomer arrives. A trainer that was away
+  at the time is told when it is back.
 """
 
 import itertools
@@ -59,6 +60,7 @@ class TrainerRegistry:
         self._annotate = annotate
         self._roster = roster
         self._standings: dict[str, pb.Standing] = {}
+        self._deserters: dict[str, str] = {}  # who left last, for the latest runs that are deserted
 
     def runs(self) -> dict[str, Run]:
         """Groups the reported trainers by run, admitting newcomers and releasing those that leave."""
@@ -66,7 +68,7 @@ class TrainerRegistry:
         everyone = {e.id: e for follower in self._roster.followers.values() for e in self._entries(follower)}
         runs = {}
         for name, entries in self._group(everyone).items():
-            self._admit(entries)
+            self._admit(name, entries)
             staying = [entry for entry in entries if not entry.trainer.leaving]
             run = Run(name, sorted(staying, key=lambda entry: (entry.standing.seniority, entry.id)))
             self._release([entry for entry in entries if entry.trainer.leaving], run)
@@ -106,7 +108,7 @@ class TrainerRegistry:
             follower.standings = {known: told for known, told in follower.standings.items() if known in entries}
         return list(entries.values())
 
-    def _admit(self, entries: list[TrainerEntry]) -> None:
+    def _admit(self, run_name: str, entries: list[TrainerEntry]) -> None:
         new = [entry for entry in entries if not entry.standing.seniority]
         if not new:
             return
@@ -119,27 +121,31 @@ class TrainerRegistry:
             standing.name = next(name for name in choices if name not in names)
             names.add(standing.name)
             standing.seniority = entry.trainer.seniority or (seniority := limits.after(seniority))
-            standing.deserted_by = entry.trainer.deserted_by
+            standing.deserted_by = entry.trainer.deserted_by or self._deserters.get(run_name, "")
         if any(not entry.trainer.seniority for entry in new):
-            _mark_deserted(entries, by="")
+            self._mark_deserted(run_name, entries, by="")
 
     def _release(self, leaving: list[TrainerEntry], run: Run) -> None:
         viable = bool(run.entries) and len(run.entries) >= run.min_trainers and self._has_successor()
         for entry in leaving:
             if not entry.standing.released and not viable:
-                _mark_deserted(run.entries, by=entry.name)
+                self._mark_deserted(run.name, run.entries, by=entry.name)
             entry.standing.released = True
         if viable:
-            _mark_deserted(run.entries, by="")
+            self._mark_deserted(run.name, run.entries, by="")
+
+    def _mark_deserted(self, run_name: str, entries: list[TrainerEntry], by: str) -> None:
+        for entry in entries:
+            entry.standing.deserted_by = by
+        self._deserters.pop(run_name, None)
+        if by:
+            self._deserters[run_name] = by
+        if len(self._deserters) > limits.RUNS:
+            del self._deserters[next(iter(self._deserters))]
 
     def _has_successor(self) -> bool:
         followers = self._roster.followers.values()
         return any(is_dialable(follower.info) and not follower.report.leaving for follower in followers)
-
-
-def _mark_deserted(entries: list[TrainerEntry], by: str) -> None:
-    for entry in entries:
-        entry.standing.deserted_by = by
 
 
 def _send_standing(entry: TrainerEntry) -> None:

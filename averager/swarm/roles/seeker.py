@@ -15,7 +15,7 @@ from averager.swarm.election.succession import succession_order
 from averager.swarm.membership.contacts import Contacts
 from averager.swarm.state import NodeState
 from averager.wire import pb
-from averager.wire.greetings import DialFailure, GreetingResult, describe, is_dialable, is_reachable, leads
+from averager.wire.greetings import CLOSED_PORT, DialFailure, GreetingResult, describe, is_dialable, is_reachable, leads
 
 _ASKED_AT_ONCE = 4  # so that silent peers cost one timeout between them, and a large swarm not n² greetings
 
@@ -41,6 +41,7 @@ class Seeker:
         self._hint = hint
         self._gone = gone
         self._since = self._clock.now
+        self._has_stalled = self._clock.has_just_woken
         self.exhausted = False  # everyone has been asked, and nobody can lead
         self.reason = "looking for the swarm's leader"
 
@@ -78,6 +79,15 @@ class Seeker:
         self.reason = "this peer is outbound-only and finds no other: a swarm needs one reachable peer"
         return None
 
+    def exited_during_stall(self) -> pb.PeerInfo | None:
+        """One of the other peers, if all were embedded in trainers, and have exited while this peer was stalled."""
+        peers, latest = self._peers, self._contacts.latest
+        others = [peer for peer in peers.roster.values() if is_dialable(peer) and peer.id != peers.me.id]
+        if not self._has_stalled or any(peer.standalone for peer in (peers.me, *others)):
+            return None
+        have_exited = all(latest(peers.address_of(peer), since=self._since) == CLOSED_PORT for peer in others)
+        return others[0] if others and have_exited else None
+
     def _walk_line(self, answers: dict[str, GreetingResult | None]) -> tuple[set[str], bool]:
         """Asks the first few peers that have not failed. Returns those that did, and whether to wait."""
         line = [peer for peer in self._peers.roster.values() if peer.address and peer.id != self._peers.me.id]
@@ -97,7 +107,7 @@ class Seeker:
                     failed.add(peer.id)
             elif answer is not None:
                 answered += 1
-            elif peer.id != self._gone:
+            elif peer.id != self._gone or self._has_stalled:
                 pending.append(peer)
         return failed, any(self._comes_first(peer) or (is_reachable(peer) and not answered) for peer in pending)
 

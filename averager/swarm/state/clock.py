@@ -11,11 +11,17 @@ class Clock:
         self.silence_seconds = silence_seconds  # the leader's, once there is one
         self.trusted_silence_seconds = silence_seconds  # the same, but never a volunteer's
         self._system_time = system_time
+        self._woke_at = -math.inf
         self._wake_at = math.inf
 
     @property
     def heartbeat_seconds(self) -> float:
         return self.silence_seconds / HEARTBEATS_PER_SILENCE
+
+    @property
+    def has_just_woken(self) -> bool:
+        """Whether it has lately stalled for so long that the other peers may have given up on it."""
+        return self.now <= self._woke_at + self.silence_seconds
 
     @property
     def deadline(self) -> float:
@@ -26,6 +32,8 @@ class Clock:
         """Returns the system time that has passed. The node wakes at every heartbeat, so much more is a stall."""
         gap, self._system_time = system_time - self._system_time, system_time
         self.now += min(gap, 2 * self.heartbeat_seconds)
+        if gap > self.silence_seconds - self.heartbeat_seconds:  # its last message may be a heartbeat older
+            self._woke_at = self.now
         return gap
 
     def wake_in(self, seconds: float) -> None:

@@ -1,0 +1,93 @@
+"""A trainer that was away while the others finished learns that its run has ended."""
+
+import pytest
+
+from averager.v1 import swarm_pb2 as pb
+from tests.simulation.trainer import Habits
+from tests.swarm.scenes import average, finish, reason, start_swarm
+
+
+def start_with_server(world):
+    """A standalone peer leads."""
+    world.start(world.add("server", habits=[], standalone=True))
+    machines = [world.add(name, join=["server"], habits=[Habits(compute_seconds=None)]) for name in "abc"]
+    for machine in machines:
+        world.start(machine)
+    world.run(1)
+    return world.trainers_on(*machines)
+
+
+def finish_without(world, absent, trainers, *, end, after=8):
+    others = [trainer for trainer in trainers if trainer is not absent]
+    average(world, *trainers)
+    world.freeze(absent.machine)
+    for trainer, seconds in zip(others, (after, 10 - after), strict=True):
+        world.run(seconds)
+        end(trainer.machine)
+    world.run(6)
+    world.thaw(absent.machine)
+
+
+@pytest.mark.parametrize("after", [1, 8], ids=["before it is missed", "after it is missed"])
+@pytest.mark.parametrize("index", [0, 2], ids=["leader", "follower"])
+def test_a_trainer_wakes_to_find_that_every_other_peer_has_exited(world, index, after):
+    trainers = start_swarm(world, "abc")
+    finish_without(world, trainers[index], trainers, end=world.close, after=after)
+
+    assert average(world, trainers[index], within=12)[0].refusal.fault == pb.FAULT_RUN_ENDED
+
+
+def test_so_does_an_outbound_only_one(world):
+    trainers = start_swarm(world, "abc", links={"c": {"outbound_only": True}})
+    finish_without(world, trainers[2], trainers, end=world.close)
+
+    assert average(world, trainers[2], within=12)[0].refusal.fault == pb.FAULT_RUN_ENDED
+
+
+def test_a_trainer_that_wakes_behind_a_cut_link_waits_for_the_others(world):
+    a, b, c = start_swarm(world, "abc")
+    world.freeze(c.machine)
+    world.isolate(c.machine)
+    world.run(12)
+    world.thaw(c.machine)
+    call = c.average()
+    world.run(60)
+    world.mend()
+    world.expect("one swarm", world.is_one_swarm, within=60)
+
+    assert finish(world, call, a.average(), b.average(), within=1)[0].names == ["a", "b", "c"]
+
+
+def test_a_leader_that_outlasts_the_run_says_who_left_last(world):
+    trainers = start_with_server(world)
+    finish_without(world, trainers[2], trainers, end=world.close)
+
+    (call,) = average(world, trainers[2], within=12)
+    assert call.refusal.fault == pb.FAULT_RUN_ENDED
+    assert "trainer 'b' left" in call.refusal.reason
+
+
+def test_it_does_not_take_crashes_for_the_end(world):
+    trainers = start_with_server(world)
+    finish_without(world, trainers[2], trainers, end=world.kill)
+    trainers[2].average()
+    world.run(60)
+
+    assert reason(trainers[2]).startswith("run 'default' needs 2 trainers")
+
+
+def test_the_end_of_a_run_does_not_end_a_later_one_of_its_name(world):
+    trainers = start_with_server(world)
+    for trainer in trainers:
+        world.close(trainer.machine)
+    world.run(1)
+    world.start(machine := trainers[0].machine)
+    world.run(1)
+    world.freeze(machine)
+    world.run(12)
+    world.thaw(machine)
+    (newcomer,) = world.trainers_on(machine)
+    newcomer.average()
+    world.run(60)
+
+    assert reason(newcomer).startswith("run 'default' needs 2 trainers")
