@@ -88,6 +88,11 @@ class Host:
     def reconnect(self) -> None:
         _run(f"ip -n {self._switch} link set {self._port} master switch")
 
+    def move(self) -> None:
+        """Give this host another IP address, as a new lease does. Its connections die, and nobody gets a reset."""
+        _run(f"ip -n {self._namespace} address delete {self.ip}/16 dev eth0")
+        _run(f"ip -n {self._namespace} address add 10.77.1.{self._number}/16 dev eth0")
+
     def block(self, other: "Host") -> None:
         """Silently lose every packet between this host and `other`. Both still reach the rest."""
         self._firewall(f"add element ip faults blocked {{ {other.ip} }}")
@@ -195,7 +200,7 @@ def _cable(namespace: str, one_end: str, other_end: str, round_trip_ms: float) -
 def _plug_in(host: Host, loose_end: str) -> None:
     _run(f"ip -n {host._switch} link set {loose_end} netns {host._namespace} name eth0 address {host._mac}")
     _run(f"ip -n {host._switch} link set {host._port} master switch")
-    _run(f"ip -n {host._namespace} address add {host.ip}/24 dev eth0")
+    _run(f"ip -n {host._namespace} address add {host.ip}/16 dev eth0")
     _run(f"ip -n {host._namespace} link set lo up")
     _bring_up(host._switch, host._port)
     _bring_up(host._namespace, "eth0")

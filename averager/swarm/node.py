@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from averager.identity import invite_of
-from averager.swarm.effects import Effect, HangUp, StreamId
+from averager.swarm.effects import Disconnect, Effect, HangUp, StreamId
 from averager.swarm.election.succession import bid_against, holder_to_hand_over_to, should_replace
 from averager.swarm.member.member import Member
 from averager.swarm.membership.contacts import Contacts
@@ -49,6 +49,7 @@ class Node:
         self._contacts = Contacts(self._state, self._greeting_for)
         self._joining = Joining(self._state, self._contacts, join)
         self._dialled_streams = itertools.count(-1, -1)
+        self._last_followed = ""  # a leader's id
         self.role: Seeker | Follower | Leader | None = None  # None once it has left
         self._seek()
 
@@ -230,6 +231,10 @@ class Node:
         if isinstance(choice, Follow):
             detour = f", which this peer cannot reach, through {choice.address}" if choice.carrier else ""
             self.outbox.log(f"Following {describe(choice.leader)}{detour}", warning=bool(choice.carrier))
+            if choice.leader.id == self._last_followed:
+                # The leader lives, so it was the connection that died, as all do when this peer's address changes.
+                self.outbox.emit(*map(Disconnect, self.peers.roster))
+            self._last_followed = choice.leader.id
             self.role = Follower(self._state, self.member, self._dialled_streams, choice)
         elif isinstance(choice, Lead):
             self.role = Leader(self._state, self._contacts, self.member, choice.gone)

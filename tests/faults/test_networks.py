@@ -29,6 +29,25 @@ def test_survivors_of_a_cut_finish_the_same_call_and_the_reconnected_peer_rejoin
     assert agreed([average(survivors), outcome(victim, 0)]).trainers == names([victim, *survivors])
 
 
+@pytest.mark.parametrize("role", ["leader", "follower", "follower behind NAT"])
+def test_a_peer_whose_address_changes_in_mid_round_costs_one_silence_limit(network, fleet, role):
+    fleet.silence = BRIEF
+    hosts = network(3)
+    if role == "follower behind NAT":
+        hosts[1].make_undialable()
+    swarm = fleet.swarm(3, hosts, min_trainers=3)
+    average(swarm)  # so that it has connections to lose
+    victim = swarm[0 if role == "leader" else 1]
+    victim.ask(traps.arm_move, traps.ready, victim.place.host)
+
+    result = average(swarm, timeout=25)  # gRPC itself gives up on a dead connection only after 30 s
+
+    assert result.attempts > 1
+    leader = next(trainer for trainer in swarm if trainer.name == victim.leader)
+    since_its_return = leader.log.rpartition(f"Joined: peer {victim.name!r}")[2]
+    assert f"the link to peer {victim.name!r}" not in since_its_return, "it got a share at its old address"
+
+
 def test_each_side_of_a_partition_goes_on_and_they_heal_into_one_swarm(network, fleet):
     fleet.silence = BRIEF
     hosts = network(4)

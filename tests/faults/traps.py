@@ -107,6 +107,10 @@ def arm_cut(trainer, trap, host):
     trap(host.cut)
 
 
+def arm_move(trainer, trap, host):
+    trap(host.move)
+
+
 def shift_wall_clock(trainer, seconds):
     true_time, true_time_ns = time.time, time.time_ns
     time.time = lambda: true_time() + seconds

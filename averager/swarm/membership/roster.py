@@ -54,7 +54,9 @@ class Roster:
 
     def add(self, follower: PeerEntry) -> None:
         self.followers[follower.info.id] = follower
-        self.expected.pop(follower.info.id, None)
+        was_expected = self.expected.pop(follower.info.id, None) is not None
+        if follower.stream is not None and is_reachable(follower.info) and not was_expected:
+            follower.info.reachability = pb.REACHABILITY_UNCHECKED  # it has been away, and may have a new address
         self._changed = True
         if follower.stream is not None:
             self._outbox.log(f"Joined: {describe(follower.info)}")
