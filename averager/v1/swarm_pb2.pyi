@@ -302,6 +302,7 @@ class Greeting(google.protobuf.message.Message):
     CANNOT_DIAL_YOU_FIELD_NUMBER: builtins.int
     CALLEE_FIELD_NUMBER: builtins.int
     REVOCATIONS_FIELD_NUMBER: builtins.int
+    UNSAVED_REASON_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The newest protocol version that the sender speaks."""
     oldest_version: builtins.int
@@ -319,6 +320,8 @@ class Greeting(google.protobuf.message.Message):
     @property
     def revocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Revocation]:
         """All that the sender knows. A caller whose invite is revoked gets only that revocation and the versions."""
+    unsaved_reason: builtins.str
+    """In an answer to a caller that is no peer: why the sender could not save the request's revocations for a restart."""
     def __init__(
         self,
         *,
@@ -329,9 +332,10 @@ class Greeting(google.protobuf.message.Message):
         cannot_dial_you: builtins.bool = ...,
         callee: builtins.str = ...,
         revocations: collections.abc.Iterable[global___Revocation] | None = ...,
+        unsaved_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["leadership", b"leadership", "peer", b"peer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["callee", b"callee", "cannot_dial_you", b"cannot_dial_you", "leadership", b"leadership", "oldest_version", b"oldest_version", "peer", b"peer", "revocations", b"revocations", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["callee", b"callee", "cannot_dial_you", b"cannot_dial_you", "leadership", b"leadership", "oldest_version", b"oldest_version", "peer", b"peer", "revocations", b"revocations", "unsaved_reason", b"unsaved_reason", "version", b"version"]) -> None: ...
 
 global___Greeting = Greeting
 
