@@ -174,6 +174,7 @@ class Tally(google.protobuf.message.Message):
     DUE_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
     DONORS_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Of the advertisement."""
     history_id: builtins.bytes
@@ -186,6 +187,8 @@ class Tally(google.protobuf.message.Message):
     @property
     def donors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Donor]:
         """Set if the trainer is behind: a few that it can catch up from, the best first."""
+    refusal: builtins.str
+    """Set if the trainer has no place in its run: why, in words."""
     def __init__(
         self,
         *,
@@ -194,9 +197,10 @@ class Tally(google.protobuf.message.Message):
         due: builtins.bool = ...,
         head: global___History | None = ...,
         donors: collections.abc.Iterable[global___Donor] | None = ...,
+        refusal: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "refusal", b"refusal", "serial", b"serial"]) -> None: ...
 
 global___Tally = Tally
 

@@ -89,11 +89,8 @@ class TrainerRegistry:
             if placed < limits.TRAINERS and (entry.trainer.run in grouped or len(grouped) < limits.RUNS):
                 grouped.setdefault(entry.trainer.run, []).append(entry)
                 placed += 1
-                continue
-            reason = f"The swarm is full: it takes {limits.RUNS} runs and {limits.TRAINERS:,} trainers."
-            entry.standing.released = entry.trainer.leaving
-            for key in list(entry.offers):
-                entry.refuse(key, pb.FAULT_PEER, reason)
+            else:
+                _turn_away(entry, f"The swarm is full: it takes {limits.RUNS} runs and {limits.TRAINERS:,} trainers.")
         return grouped
 
     def _entries(self, follower: PeerEntry) -> list[TrainerEntry]:
@@ -146,6 +143,17 @@ class TrainerRegistry:
     def _has_successor(self) -> bool:
         followers = self._roster.followers.values()
         return any(is_dialable(follower.info) and not follower.report.leaving for follower in followers)
+
+
+def _turn_away(entry: TrainerEntry, reason: str) -> None:
+    """Answers all that a trainer may be waiting for."""
+    entry.standing.released = entry.trainer.leaving
+    for key in list(entry.offers):
+        entry.refuse(key, pb.FAULT_PEER, reason)
+    if entry.trainer.HasField("training"):
+        training = entry.trainer.training
+        status = pb.HeadStatus(serial=training.serial, history_id=training.history.id, refusal=reason)
+        entry.standing.tally.CopyFrom(status)
 
 
 def _send_standing(entry: TrainerEntry) -> None:

@@ -90,6 +90,8 @@ class PeerLink:
         self.require_open()
         status = deadline.run(self._attachment.publish(training, confirm=confirm), lambda: self.reason(key))
         self.require_open()  # a link that closed meanwhile gives an empty status, which looks like the head's
+        if confirm and status.refusal:
+            raise PeerError(status.refusal)
         return status
 
     def request_state(self, request: pb.StateRequest) -> Pipe:
