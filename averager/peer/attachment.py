@@ -102,11 +102,17 @@ class LocalAttachment:
         def status() -> pb.HeadStatus:
             return (self.is_attached and self._member.trainers[self.trainer.id].head_status) or pb.HeadStatus()
 
+        def is_last_one_left() -> bool:
+            node = self._driver.node
+            return node.leadership is None and bool(self._member.trainers[self.trainer.id].end_of_run(node.clock))
+
         if self.is_attached:
             with self._driver.input():
                 self._member.publish(self.trainer.id, training)
         if confirm:
-            await self._until(lambda: status().serial >= training.serial)
+            await self._until(lambda: status().serial >= training.serial or is_last_one_left())
+            if self.is_attached and is_last_one_left():  # it is its own head, and its next offer will be refused
+                return pb.HeadStatus(serial=training.serial, history_id=training.history.id)
         return status()
 
     async def take(self, request: pb.StateRequest) -> Pipe:

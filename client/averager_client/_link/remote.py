@@ -92,8 +92,10 @@ class RemoteAttachment:
         return withdrawal
 
     async def settle(self, key: str, serial: int) -> bool:
-        settlement = await self._ask("Settle", self._name(key, serial), pb.Settlement)
-        return settlement is not None and settlement.counted
+        while session := await self._connection.session():
+            if settlement := await _ask_once(session, "Settle", self._name(key, serial), pb.Settlement):
+                return settlement.counted
+        return False
 
     async def skip(self, key: str, serial: int) -> None:
         if session := self._connection.current:
@@ -117,7 +119,12 @@ class RemoteAttachment:
         if not (confirm or self._connection.current):
             return pb.HeadStatus()
         publication = pb.Publication(trainer=self.trainer.id, training=training, confirm=confirm)
-        return await self._ask("Publish", publication, pb.HeadStatus) or pb.HeadStatus()
+        while session := await self._connection.session():
+            status = await _ask_once(session, "Publish", publication, pb.HeadStatus)
+            if status and (status.serial >= training.serial or not confirm):
+                return status
+            session.end()  # a peer that has dropped this trainer answers with an empty status
+        return pb.HeadStatus()
 
     async def take(self, request: pb.StateRequest) -> Pipe:
         return self._connection.transfer(functools.partial(pull, request))
@@ -156,13 +163,6 @@ class RemoteAttachment:
         if first.committed.HasField("step"):
             advance_training(self.trainer.training, first.committed)
         return Mean(first.committed, chunks, submission.bytes_sent)
-
-    async def _ask(self, method: str, request: Message, kind: type[M]) -> M | None:
-        """Asks again in each new session until there is an answer. None once the trainer has left."""
-        while session := await self._connection.session():
-            if answer := await _ask_once(session, method, request, kind):
-                return answer
-        return None
 
     async def _ask_promptly(self, session: Session, method: str, key: str, serial: int, kind: type[M]) -> M:
         return await unary(session.control, f"TrainerService/{method}", self._name(key, serial), kind, _PROMPT_SECONDS)

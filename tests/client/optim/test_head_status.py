@@ -3,8 +3,9 @@
 import pytest
 
 from averager import limits
-from averager_client import DiLoCo, PeerError
-from tests.client.optim.learners import BATCH, Learner, batch
+from averager.peer.attachment import LocalAttachment
+from averager_client import DiLoCo, PeerError, RunEnded
+from tests.client.optim.learners import BATCH, Learner, alone, assert_identical, batch, train
 from tests.support import wait_until
 
 WRAPPERS = {"diloco": {"kind": DiLoCo, "local_steps": 1}, "target": {"target_batch_size": BATCH}}
@@ -25,3 +26,29 @@ def test_a_run_past_the_swarms_limit_is_refused_by_name_until_there_is_room(swar
     first.close()
     learner.step(batch(1))
     assert learner.optimizer.swarm_step == 1
+
+
+@pytest.mark.parametrize("options", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_run_ends_for_an_optimizer_that_has_no_leader_left_to_ask(swarm, options):
+    leader, averager = swarm.trainer(patience=0), swarm.trainer(patience=0, outbound_only=True)
+    leader.close()
+
+    with pytest.raises(RunEnded):
+        Learner(averager, **options).step(batch(0))
+
+
+def test_being_dropped_by_the_server_while_asking_is_not_taken_for_being_at_the_head(swarm, monkeypatch):
+    server = swarm.server()
+    train([veteran := alone(swarm)], 1)
+    newcomer, publish = Learner(swarm.trainer(peer=server.address)), LocalAttachment.publish
+
+    async def drop_first(attachment, training, *, confirm):
+        if confirm:
+            monkeypatch.undo()
+            attachment.drop()  # as after the trainer's silence
+        return await publish(attachment, training, confirm=confirm)
+
+    monkeypatch.setattr(LocalAttachment, "publish", drop_first)
+    newcomer.optimizer.sync()
+
+    assert_identical(veteran, newcomer)
