@@ -32,7 +32,7 @@ def find_heads(run: Run) -> None:
     """Marks who is at the head, and writes each optimizer's head status into its standing."""
     lineages: dict[bytes, list[TrainerEntry]] = {}
     for entry in run.entries:
-        if entry.trainer.HasField("training"):
+        if entry.trainer.training.lineage:  # a step that comes without one is refused, and its trainer then advertises
             lineages.setdefault(entry.trainer.training.lineage, []).append(entry)
     for entries in lineages.values():
         _find_head(entries, run.min_trainers)

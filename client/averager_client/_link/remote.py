@@ -2,6 +2,7 @@
 
 - A contribution that is sent again keeps its serial, so it counts at most once.
 - A withdrawn contribution is never sent again, and its upload is never completed.
+- The peer has an optimizer's latest advertisement before it gets its step.
 """
 
 import functools
@@ -46,6 +47,7 @@ class RemoteAttachment:
     def __init__(self, connection: ServerConnection) -> None:
         self._connection, self.trainer = connection, connection.trainer
         self._submissions: dict[str, _Submission] = {}
+        self._published_serial = 0  # of the last advertisement that the peer is known to have
 
     @property
     def address(self) -> str:
@@ -58,6 +60,9 @@ class RemoteAttachment:
             while session := await self._connection.session(unless=lambda: submission.withdrawn):
                 if reason := lack_of(needed_by(offer), self._connection.peer):
                     raise PeerError(reason)
+                if offer.HasField("step") and self._published_serial < self.trainer.training.serial:
+                    await self._publish_once(session, self.trainer.training, confirm=False)
+                    continue
                 try:
                     return await self._submit(session, submission, manifest, source)
                 except StreamClosed as error:
@@ -118,9 +123,8 @@ class RemoteAttachment:
         self.trainer.training.CopyFrom(training)  # for the next session
         if not (confirm or self._connection.current):
             return pb.HeadStatus()
-        publication = pb.Publication(trainer=self.trainer.id, training=training, confirm=confirm)
         while session := await self._connection.session():
-            status = await _ask_once(session, "Publish", publication, pb.HeadStatus)
+            status = await self._publish_once(session, training, confirm=confirm)
             if status and (status.serial >= training.serial or not confirm):
                 return status
             session.end()  # a peer that has dropped this trainer answers with an empty status
@@ -142,6 +146,12 @@ class RemoteAttachment:
         for submission in self._submissions.values():
             submission.withdrawn = True
         await self._connection.leave(clean=clean)
+
+    async def _publish_once(self, session: Session, training: pb.Training, *, confirm: bool) -> pb.HeadStatus | None:
+        publication = pb.Publication(trainer=self.trainer.id, training=training, confirm=confirm)
+        if status := await _ask_once(session, "Publish", publication, pb.HeadStatus):
+            self._published_serial = publication.training.serial
+        return status
 
     async def _submit(
         self, session: Session, submission: _Submission, manifest: Sequence[pb.TensorSpec], source: Source

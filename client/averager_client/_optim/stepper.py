@@ -81,8 +81,10 @@ class Stepper:
         return round.begin(payload), payload
 
     def finish(self, round: Round, payload: Payload) -> bool:
-        """Waits for the mean and applies it. Returns false if the replica turns out to have drifted."""
+        """Waits for the mean and applies it. Returns false if the replica turns out not to be the run's."""
         result = round.wait()
+        if round.plan.step.history.id != self._replica.history.id:  # applying it would give two states one id
+            return False
         with self._work.changing():
             round.write(payload)
             self.last_result, self._returning, self.is_late = result, False, False
