@@ -186,6 +186,7 @@ class Stepper:
             raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
         if "snapshot" in document:
             work.adopt(document["snapshot"])
+            self._key.clear_errors()  # they are gradients of the history that it has left
             self._journal.clear()
             return True
         if step.plan.step.history.id != self._replica.history.id:

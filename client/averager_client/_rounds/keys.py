@@ -32,6 +32,13 @@ class KeyState:
     def restore(self, state: CompressorState | None) -> None:
         self.state, self._is_loaded, self.unsettled = state, state is not None, None
 
+    def clear_errors(self) -> None:
+        """Drops what the compressor has not sent yet."""
+        with self.state_lock:
+            self.unsettled = None
+            if self.state:
+                self.state.errors.clear()
+
     def compressor_for(self, payload: Payload, weight: float) -> Compressor:
         """Also brings the manifest up to date. Other shapes start a new state, unless the old one was loaded."""
         state = self.state
