@@ -1,49 +1,109 @@
-"""Getting chunks to and from a CUDA device. On any other device these are plain copies, or nothing."""
+"""Moving values between the host and a device, and between threads, with few waits for the device.
+
+Any thread may use a device that has streams, once it is ordered after the caller's stream. Every other accelerator,
+such as Apple's MPS, is *confined*: only the thread that trains may touch it.
+"""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+
+HOST = torch.device("cpu")
+WITH_STREAMS = {"cuda"}
+
+
+def is_confined(device: torch.device) -> bool:
+    return device.type != "cpu" and device.type not in WITH_STREAMS
 
 
 class Fence:
     """The moment at which tensors were handed over, in the streams that were current on that thread."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._events = {d: torch.cuda.current_stream(d).record_event() for d in devices if d.type == "cuda"}
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._events = {d: _backend(d).current_stream(d).record_event() for d in _devices_with_streams(tensors)}
 
     @contextmanager
     def passed(self) -> Iterator[None]:
         """Work inside comes after that moment, on streams of its own so that it does not queue behind training."""
         with ExitStack() as stack:
             for device, event in self._events.items():
-                stack.enter_context(torch.cuda.device(device))  # else leaving would open a context on the first GPU
+                stack.enter_context(_backend(device).device(device))  # else leaving opens a context on the first GPU
                 _side_stream(device).wait_event(event)
-                stack.enter_context(torch.cuda.stream(_side_stream(device)))
+                stack.enter_context(_backend(device).stream(_side_stream(device)))
             yield
 
 
 def finish_work(tensors: Iterable[torch.Tensor]) -> None:
     """Waits for what this thread has queued on their devices, so that another thread's stream may follow."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
+    for device in _devices_with_streams(tensors):
+        _backend(device).current_stream(device).synchronize()
+
+
+def finish_all_streams(tensors: Iterable[torch.Tensor]) -> None:
+    """For a reader that does not know which stream has written the tensors."""
+    for device in _devices_with_streams(tensors):
+        _backend(device).synchronize(device)
+
+
+def copies_for_any_thread(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns once they are complete. Those of a confined device's tensors are on the host."""
+    on_host = moved(tensors, {name: HOST for name, tensor in tensors.items() if is_confined(tensor.device)})
+    copies = {name: on_host[name] if name in on_host else tensor.clone() for name, tensor in tensors.items()}
+    finish_work(copies.values())
+    return copies
+
+
+def moved(tensors: Mapping[str, torch.Tensor], devices: Mapping[str, torch.device]) -> dict[str, torch.Tensor]:
+    """Each tensor that `devices` names, on that device. All that go the same way cross in one copy."""
+    result = {name: tensors[name] for name in devices}
+    routes: dict[tuple[torch.device, torch.device, torch.dtype], list[str]] = {}
+    for name, tensor in result.items():
+        if tensor.device != devices[name]:
+            routes.setdefault((tensor.device, devices[name], tensor.dtype), []).append(name)
+    for (_, device, _), names in routes.items():
+        whole = to_device(end_to_end([tensors[name] for name in names]), device)
+        for name, values in zip(names, whole.split_with_sizes([tensors[name].numel() for name in names]), strict=True):
+            result[name] = values.view(tensors[name].shape)
+    return result
+
+
+def stack_on(device: torch.device, scalars: Iterable[torch.Tensor]) -> torch.Tensor:
+    """One vector of scalars that have one dtype, and lie on any devices."""
+    named = {str(index): scalar for index, scalar in enumerate(scalars)}
+    return end_to_end(list(moved(named, dict.fromkeys(named, device)).values()))
+
+
+def end_to_end(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    # Without `out`, a CPU's bf16 autocast would refuse fp16 tensors.
+    return torch.cat([tensor.reshape(-1) for tensor in tensors], out=tensors[0].new_empty(0))
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """Returns once the values are there, so nothing is left running that reads the caller's tensors."""
-    if not tensor.is_cuda:
+    if tensor.device.type not in WITH_STREAMS:
         return tensor.cpu()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """In the current stream, without waiting. Torch keeps the pinned copy until the stream is past it."""
-    if device == tensor.device:
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    """From the host into a stream it does not wait. Torch keeps the pinned copy until the stream is past it."""
+    if tensor.is_cpu and device.type in WITH_STREAMS:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def _devices_with_streams(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
+    return [device for device in {tensor.device for tensor in tensors} if device.type in WITH_STREAMS]
+
+
+def _backend(device: torch.device) -> Any:
+    """`torch.cuda`, or its like."""
+    return getattr(torch, device.type)
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+def _side_stream(device: torch.device) -> Any:
+    return _backend(device).Stream(device)

@@ -9,13 +9,14 @@ from typing import Protocol
 import torch
 
 from averager.compression.chunks import Encoded, decode, encode
-from averager.compression.devices import Fence
-from averager.compression.finite import norm_of
+from averager.compression.devices import HOST, Fence, is_confined, stack_on, to_device
+from averager.compression.finite import fits_float32, norm_of
 from averager.errors import TensorError
 from averager.wire import pb
 from averager.wire.vector import BLOCK, LARGEST_CHUNK, chunk_ranges, padded
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
+_VALUES_TO_HOST_AT_ONCE = 2**24
 
 
 class Source(Protocol):
@@ -36,7 +37,10 @@ def read_chunk(source: Source, start: int, stop: int, dtype: pb.WireDtype) -> En
 
 
 def norm_before(source: Source, stop: int) -> float:
-    return math.hypot(*(norm_of(source.read(*span)) for span in chunk_ranges(0, stop, LARGEST_CHUNK, stop)))
+    if not (spans := list(chunk_ranges(0, stop, LARGEST_CHUNK, stop))):
+        return 0.0
+    norm = math.hypot(*stack_on(HOST, (torch.linalg.vector_norm(source.read(*span)) for span in spans)).tolist())
+    return norm if fits_float32(norm) else math.hypot(*(norm_of(source.read(*span)) for span in spans))
 
 
 class TensorVector:
@@ -45,18 +49,30 @@ class TensorVector:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if tensor.numel()]
         self._offsets = [0, *itertools.accumulate(padded(tensor.numel()) for tensor in self._tensors)]
-        self._fence = Fence({tensor.device for tensor in self._tensors})
+        self._fence = Fence(self._tensors)
 
     def __len__(self) -> int:
         return self._offsets[-1]
+
+    def for_any_thread(self) -> "TensorVector":
+        """Itself, or a copy on the host if it lies on a confined device."""
+        if not any(is_confined(tensor.device) for tensor in self._tensors):
+            return self
+        spans = chunk_ranges(0, len(self), _VALUES_TO_HOST_AT_ONCE, len(self))
+        return TensorVector(self.read(*span).cpu() for span in spans)
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         pieces, lengths = self._pieces(start, stop)
         if _is_whole_range(pieces[0], stop - start):
             return pieces[0]
-        make = torch.zeros if any(lengths[1::2]) else torch.empty
-        values = make(stop - start, dtype=torch.float32, device=pieces[0].device)
-        _copy_all(_slots(values, pieces, lengths), pieces)
+        devices = _devices_of(pieces)
+        make = torch.zeros if any(lengths[1::2]) or len(devices) > 1 else torch.empty
+        values, *others = parts = [make(stop - start, dtype=torch.float32, device=device) for device in devices]
+        for part in parts:  # each device gathers its own pieces, so that they cross in one copy
+            for slot, piece in _slots(part, pieces, lengths):
+                slot.copy_(piece)
+        for part in others:
+            values += to_device(part, values.device)
         return values
 
     def encode(self, start: int, stop: int, dtype: pb.WireDtype) -> Encoded:
@@ -69,8 +85,11 @@ class TensorVector:
             if _is_whole_range(pieces[0], sum(lengths)):
                 decode(chunk, out=pieces[0])
                 continue
-            values = decode(chunk, out=torch.empty(sum(lengths), dtype=torch.float32, device=pieces[0].device))
-            _copy_all(pieces, _slots(values, pieces, lengths))
+            for device in _devices_of(pieces):
+                values = decode(chunk, out=torch.empty(sum(lengths), dtype=torch.float32, device=device))
+                # Not `_foreach_copy_`: on CUDA some releases of torch take every target for the first one's dtype.
+                for slot, piece in _slots(values, pieces, lengths):
+                    piece.copy_(slot)
             saturate(pieces)
 
     def _pieces(self, start: int, stop: int) -> tuple[list[torch.Tensor], list[int]]:
@@ -94,19 +113,21 @@ def saturate(tensors: Iterable[torch.Tensor]) -> None:
             tensor.clamp_(-_LARGEST_HALF, _LARGEST_HALF)
 
 
-def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Not `_foreach_copy_`: on CUDA some releases of torch take every target for the first one's dtype."""
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+def _devices_of(pieces: list[torch.Tensor]) -> list[torch.device]:
+    return list(dict.fromkeys(piece.device for piece in pieces))
 
 
 def _is_whole_range(piece: torch.Tensor, length: int) -> bool:
     return piece.shape == (length,) and piece.dtype == torch.float32 and piece.is_contiguous()
 
 
-def _slots(values: torch.Tensor, pieces: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
-    slots = values.split_with_sizes(lengths)[::2]
-    return [slot if piece.dim() == 1 else slot.view_as(piece) for slot, piece in zip(slots, pieces, strict=True)]
+def _slots(
+    values: torch.Tensor, pieces: list[torch.Tensor], lengths: list[int]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """For each piece on the device of `values`: its place in them, and the piece."""
+    for slot, piece in zip(values.split_with_sizes(lengths)[::2], pieces, strict=True):
+        if piece.device == values.device:
+            yield slot if piece.dim() == 1 else slot.view_as(piece), piece
 
 
 def _views(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from averager.compression.chunks import Encoded
+from averager.compression.devices import is_confined
 from averager.compression.vectors import TensorVector
 from averager.wire import pb
 
@@ -45,7 +46,11 @@ class CompressorState:
     shapes: dict[str, Shape]
     weight: float = 1.0
     errors: dict[str, torch.Tensor] = field(default_factory=dict)  # what has not been sent yet, divided by `weight`
-    bases: dict[str, torch.Tensor] = field(default_factory=dict)  # where the next factorisation starts
+    bases: dict[str, torch.Tensor] = field(default_factory=dict)  # where the next factorisation starts, on the host
+
+    def leave_confined_devices(self) -> None:
+        """Before a round on another thread, whose tensors are copies on the host."""
+        self.errors.update({name: error.cpu() for name, error in self.errors.items() if is_confined(error.device)})
 
 
 class Compressor(abc.ABC):
@@ -59,7 +64,10 @@ class Compressor(abc.ABC):
 
     @abc.abstractmethod
     def vector(self, means: Means) -> TensorVector:
-        """The vector of the phase after these means. It raises `NonFiniteError` rather than let NaN be sent."""
+        """The vector of the phase after these means, which any thread may encode.
+
+        It raises `NonFiniteError` rather than let NaN be sent, and allocates all that `commit` will keep.
+        """
 
     @abc.abstractmethod
     def lengths(self) -> list[int]:

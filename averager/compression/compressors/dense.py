@@ -19,7 +19,7 @@ class Dense(Compressor):
 
     def vector(self, means: Means) -> TensorVector:
         require_finite(self._tensors if self._weight else {})
-        return TensorVector(self._tensors.values())
+        return TensorVector(self._tensors.values()).for_any_thread()
 
     def lengths(self) -> list[int]:
         return [len(TensorVector(self._tensors.values()))]

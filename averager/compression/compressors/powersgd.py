@@ -8,16 +8,20 @@ and on commit only, E = w·(M − U·Uᵀ·M) and B = orthonormal(Q). The means 
 
 E is the trainer's own residual: subtracting the swarm's mean instead would let it grow without bound on uneven
 data. It is stored divided by the weight that made it, so that no weight can overflow it.
+
+U and U·Qᵀ must be equal on all trainers, so no float32 matmul computes them: settings such as TF32 would round it.
+The other products are each trainer's own.
 """
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from averager.compression.compressors.base import Compressor, CompressorState, Means, Named, Payload
+from averager.compression.devices import moved
 from averager.compression.finite import require_finite
 from averager.compression.vectors import TensorVector, saturate
 from averager.errors import NonFiniteError
@@ -26,7 +30,8 @@ from averager.wire.vector import padded
 
 _P, _Q = range(2)  # the phases
 _SMALLEST_BATCH = 2**20  # values. A batch may always be as large as the largest matrix.
-_BAND = 2**18  # values
+_BAND_ON_CPU = 2**16  # values
+_BAND_ON_DEVICE = 2**22
 _LARGEST_ERROR = 1e32  # leaves room for products in float32, so that no gradient can poison E
 _PERTURBATION = 1e-8  # far above float64's rounding, and below float32's
 
@@ -47,25 +52,26 @@ class PowerSgd(Compressor):
         self._matrices = {name: size for name, t in payload.tensors.items() if (size := as_matrix(t.shape, rank))}
         self._batches = self._group()
         self._scratch: dict[torch.device, torch.Tensor] = {}
-        self._u: dict[str, torch.Tensor] = {}
+        self._first_errors: dict[str, torch.Tensor] = {}  # zeros, which join the state on commit
+        self._u: dict[str, torch.Tensor] = {}  # on the host
         self._own_q: dict[str, torch.Tensor] = {}
-        for kept in (state.errors, state.bases):
-            kept.update({name: value.to(payload.tensors[name].device) for name, value in kept.items()})
+        state.errors.update({name: error.to(payload.tensors[name].device) for name, error in state.errors.items()})
 
     def kinds(self, name: str) -> list[pb.Kind.ValueType]:
         return [pb.KIND_POWERSGD_P, pb.KIND_POWERSGD_Q] if name in self._matrices else [pb.KIND_DENSE]
 
     def vector(self, means: Means) -> TensorVector:
         dense = self._dense_part(self._payload)
-        if self._weight and not means:  # a matrix that is not finite shows in its P, which saves a pass over it
-            require_finite(dense)
+        if self._weight and not means:
+            require_finite(dense)  # a matrix that is not finite shows in its P, which saves a pass over it
+            self._allocate_errors()
         factors = self._q_factors(means) if means else self._p_factors()
         try:
             require_finite(factors, "PowerSGD's product with tensor")
         except NonFiniteError:
             require_finite(self._payload.tensors)  # the likelier cause, and the clearer message
             raise
-        return TensorVector([*factors.values(), *(dense.values() if means else ())])
+        return TensorVector([*factors.values(), *(dense.values() if means else ())]).for_any_thread()
 
     def lengths(self) -> list[int]:
         last = [*self._zeros(_Q).values(), *self._dense_part(self._payload).values()]
@@ -73,59 +79,59 @@ class PowerSgd(Compressor):
 
     def correction(self) -> Callable[[], None] | None:
         """The part of E that lies along U has been delivered, and must not go twice."""
-        pairs = [(error, self._u[name]) for name, error in self._state.errors.items() if self._weight]
-        return functools.partial(_remove_projections, pairs) if pairs else None
+        errors = self._state.errors
+        return functools.partial(_remove_projections, errors, dict(self._u)) if errors and self._weight else None
 
     def commit(self, means: Means, unapplied: Container[str], shrink: float) -> CompressorState:
         """Clipping shrinks the error too. Otherwise one huge gradient would be sent again in every round."""
-        state, mean_q = self._state, self._decode(means, _Q)
-        for batch in self._batches:
-            bases = orthonormalise(_stack(mean_q, batch)).to(self._device(batch))
-            state.bases.update(zip(batch, bases, strict=True))
-            if not self._weight:
-                continue
-            is_huge = _stack(self._own_q, batch).abs().max() > _LARGEST_ERROR
-            for name in batch:
-                self._keep_residual(name, applied=name not in unapplied)
-                if shrink < 1:
-                    state.errors[name].mul_(shrink)
-                if is_huge:
-                    state.errors[name].clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
-        state.weight = self._weight or state.weight
+        self._scratch.clear()  # which leaves room for the factors and bands that are still to be allocated
+        state = self._state
+        state.bases.update(self._orthonormal(self._decode(means, _Q)))
+        if self._weight:
+            state.errors.update(self._first_errors)
+            for name, u in _beside(self._payload.tensors, self._u).items():
+                self._keep_residual(name, u, shrink, applied=name not in unapplied)
+            state.weight = self._weight
         self._payload = Payload({})  # which may hold large copies
         return state
 
     def expand(self, means: Means, into: Payload) -> None:
-        if not self._u:
-            self._q_factors(means)
-        mean_q = self._zeros(_Q)
+        mean_u, mean_q = self._u or self._orthonormal(self._decode(means, _P)), self._zeros(_Q)
         TensorVector([*mean_q.values(), *self._dense_part(into).values()]).write(means[_Q])
-        for name, u in self._u.items():
-            tensor, q = into.tensors[name], mean_q[name].to(u.device)
-            if tensor.dtype == torch.float32 and tensor.is_contiguous():
-                for rows, u_rows in _bands(tensor.view(self._matrices[name]), u):
-                    torch.mm(u_rows, q.T, out=rows)
-            else:
-                tensor.copy_(torch.mm(u, q.T, out=self._workspace([name], u.device)[0]).view(tensor.shape))
-                saturate([tensor])
-        self._scratch.clear()
+        mean_u, mean_q = _beside(into.tensors, mean_u), _beside(into.tensors, mean_q)
+        for name in self._matrices:
+            _write_product(into.tensors[name], mean_u[name], mean_q[name])
+
+    def _allocate_errors(self) -> None:
+        """Before anything is offered, so that a lack of memory cannot fail a call that the round has counted."""
+        for name, size in self._matrices.items():
+            if name not in self._state.errors and name not in self._first_errors:
+                self._first_errors[name] = self._payload.tensors[name].new_zeros(size, dtype=torch.float32)
 
     def _p_factors(self) -> dict[str, torch.Tensor]:
         factors = self._zeros(_P)
-        for batch in self._batches if self._weight else ():
-            bases = self._bases(batch).mT.contiguous().mT  # with its columns contiguous, BLAS is twice as fast
-            factors.update(zip(batch, _product(self._corrected(batch), bases), strict=True))
+        if self._weight:
+            bases = _beside(self._payload.tensors, self._state.bases or self._orthonormal(self._zeros(_Q)))
+            for batch in self._batches:
+                b = _stack(bases, batch).mT.contiguous().mT  # with its columns contiguous, BLAS is twice as fast
+                factors.update(zip(batch, _product(self._corrected(batch), b), strict=True))
         return factors
 
     def _q_factors(self, means: Means) -> dict[str, torch.Tensor]:
-        mean_p, self._own_q = self._decode(means, _P), self._zeros(_Q)
-        for batch in self._batches:
-            u = orthonormalise(_stack(mean_p, batch)).to(self._device(batch))
-            self._u.update(zip(batch, u, strict=True))
-            if self._weight:
+        self._u, self._own_q = self._orthonormal(self._decode(means, _P)), self._zeros(_Q)
+        if self._weight:
+            u = _beside(self._payload.tensors, self._u)
+            for batch in self._batches:
                 # (Uᵀ·M)ᵀ reads M along its rows, which is several times faster than Mᵀ·U.
-                self._own_q.update(zip(batch, _product(u.mT, self._corrected(batch)).mT, strict=True))
+                q = _product(_stack(u, batch).mT, self._corrected(batch)).mT
+                self._own_q.update(zip(batch, q, strict=True))
         return dict(self._own_q)
+
+    def _orthonormal(self, factors: Named) -> dict[str, torch.Tensor]:
+        results: dict[str, torch.Tensor] = {}
+        for batch in self._batches:
+            results.update(zip(batch, orthonormalise(_stack(factors, batch)), strict=True))
+        return results
 
     def _zeros(self, phase: int) -> dict[str, torch.Tensor]:
         """On the CPU, in the shape of every P or every Q, in the tensors' order."""
@@ -143,7 +149,7 @@ class PowerSgd(Compressor):
 
     def _corrected(self, batch: Sequence[str]) -> torch.Tensor:
         """M for a batch. It is built anew each time, since keeping it would cost a second error buffer."""
-        corrected = self._workspace(batch, self._device(batch))
+        corrected = self._workspace(batch)
         for name, matrix in zip(batch, corrected, strict=True):
             gradient, error = self._payload.tensors[name], self._state.errors.get(name)
             if error is None:
@@ -152,34 +158,25 @@ class PowerSgd(Compressor):
                 self._add_error(gradient, error, out=matrix)
         return corrected
 
-    def _keep_residual(self, name: str, *, applied: bool) -> None:
-        gradient, errors = self._payload.tensors[name], self._state.errors
-        if name not in errors:
-            errors[name] = torch.zeros(self._matrices[name], dtype=torch.float32, device=gradient.device)
-        for error_rows, gradient_rows, u_rows in _bands(errors[name], gradient, self._u[name]):
+    def _keep_residual(self, name: str, u: torch.Tensor, shrink: float, *, applied: bool) -> None:
+        for error_rows, gradient_rows, u_rows in _bands(self._state.errors[name], self._payload.tensors[name], u):
             self._add_error(gradient_rows, error_rows, out=error_rows)
             if applied:
                 error_rows.addmm_(u_rows, self._own_q[name].T, alpha=-1)
+            if shrink < 1:
+                error_rows.mul_(shrink)
+            error_rows.clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
 
     def _add_error(self, gradient: torch.Tensor, error: torch.Tensor, *, out: torch.Tensor) -> None:
         ratio = self._state.weight / self._weight
         torch.add(gradient.float(), error.view(gradient.shape), alpha=ratio, out=out.view(gradient.shape))
 
-    def _bases(self, batch: Sequence[str]) -> torch.Tensor:
-        if batch[0] in self._state.bases:
-            return _stack(self._state.bases, batch)
-        zeros = torch.zeros(len(batch), self._matrices[batch[0]][1], self._rank, dtype=torch.float32, device="cpu")
-        return orthonormalise(zeros).to(self._device(batch))
-
-    def _workspace(self, batch: Sequence[str], device: torch.device) -> torch.Tensor:
-        m, n = self._matrices[batch[0]]
+    def _workspace(self, batch: Sequence[str]) -> torch.Tensor:
+        (m, n), device = self._matrices[batch[0]], self._payload.tensors[batch[0]].device
         if device not in self._scratch:
             largest = max(len(batch) * math.prod(self._matrices[batch[0]]) for batch in self._batches)
             self._scratch[device] = torch.empty(largest, dtype=torch.float32, device=device)
         return self._scratch[device][: len(batch) * m * n].view(len(batch), m, n)
-
-    def _device(self, batch: Sequence[str]) -> torch.device:
-        return self._payload.tensors[batch[0]].device
 
     def _group(self) -> list[list[str]]:
         """Batches of matrices with one shape and device."""
@@ -213,14 +210,33 @@ def _perturbation(rows: int, columns: int) -> torch.Tensor:
     return torch.from_numpy(noise * (_PERTURBATION / math.sqrt(rows))).T.contiguous()
 
 
-def _remove_projections(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    for error, u in pairs:
-        error.addmm_(u, _product(u.T[None], error[None])[0], alpha=-1)
+def _write_product(tensor: torch.Tensor, u: torch.Tensor, q: torch.Tensor) -> None:
+    """U·Qᵀ as a sum of outer products, which no matmul setting affects."""
+    q_first, *q_rest = q.T.contiguous()
+    is_direct = tensor.dtype == torch.float32 and tensor.is_contiguous()
+    for rows, u_rows in _bands(tensor, u):
+        u_first, *u_rest = u_rows.T.unsqueeze(-1)
+        product = torch.mul(u_first, q_first, out=rows.view(len(rows), -1) if is_direct else None)
+        for u_column, q_column in zip(u_rest, q_rest, strict=True):
+            product.addcmul_(u_column, q_column)
+        if not is_direct:
+            saturate([rows.copy_(product.view(rows.shape))])
+
+
+def _remove_projections(errors: Named, bases: Named) -> None:
+    for name, u in _beside(errors, bases).items():
+        errors[name].addmm_(u, _product(u.T[None], errors[name][None])[0], alpha=-1)
+
+
+def _beside(tensors: Named, factors: Named) -> dict[str, torch.Tensor]:
+    """Each factor on its tensor's device."""
+    return moved(factors, {name: tensors[name].device for name in factors})
 
 
 def _bands(matrix: torch.Tensor, *alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """The same few rows of each tensor at a time, so that on a CPU a second pass finds them in cache."""
-    rows = max(_BAND // matrix.shape[1], 1) if matrix.is_cpu else len(matrix)
+    """The same few rows of each tensor at a time, so that temporaries are small and a second pass hits the cache."""
+    values = _BAND_ON_CPU if matrix.is_cpu else _BAND_ON_DEVICE
+    rows = max(values // math.prod(matrix.shape[1:]), 1)
     return zip(*(torch.split(tensor, rows) for tensor in (matrix, *alike)), strict=True)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from averager.compression.compressors.base import CompressorState
 from averager.compression.compressors.powersgd import as_matrix
+from averager.compression.devices import finish_all_streams
 from averager.errors import ConfigError, MismatchError
 from averager.text import rank_in_words
 from averager_client._rounds.keys import KeyState
@@ -21,6 +22,7 @@ def save_states(rank: int, keys: Mapping[str, KeyState]) -> dict[str, Any]:
     for name, key in keys.items():
         with key.state_lock:
             if state := key.state:
+                finish_all_streams(state.errors.values())  # `average_async` writes them on another thread
                 saved[name] = {"shapes": {name: list(shape) for name, shape in state.shapes.items()}}
                 saved[name] |= {"weight": state.weight, "errors": _copies(state.errors), "bases": _copies(state.bases)}
     return {"format": FORMAT, "version": VERSION, "rank": rank, "keys": saved}

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from averager.compression import devices
+
 NAME = "second"
 COMPILER = "c++"
 
@@ -21,6 +23,7 @@ def register():
     torch.ops.load_library(_built())
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, _like_torch_cuda())
+    devices.WITH_STREAMS.add(NAME)
 
 
 def waits():
@@ -32,10 +35,12 @@ def waits():
 def as_strict_as_mps():
     """Inside, the device belongs to this thread, and has no float64 and no QR."""
     torch.ops.second.imitate_mps(True)
+    devices.WITH_STREAMS.remove(NAME)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
+        devices.WITH_STREAMS.add(NAME)
         torch.ops.second.imitate_mps(False)
 
 
