@@ -13,14 +13,19 @@ _ROWS_AT_ONCE = 1024
 
 
 def sketch(tensors: Iterable[torch.Tensor]) -> list[float]:
-    """The norm of all the values, and then their projections on a few fixed patterns of signs."""
+    """The norm of all the values, and then their projections on a few fixed patterns of signs.
+
+    All are NaN if a tensor is on the meta device. The distance to such a sketch is NaN too, and exceeds no limit.
+    """
     totals: dict[torch.device, torch.Tensor] = {}
     for index, tensor in enumerate(tensors):
+        if tensor.is_meta:
+            return [math.nan] * (1 + _PROJECTIONS)
         flat = (tensor.dequantize() if tensor.is_quantized else tensor).detach().reshape(-1)
         for part, values in enumerate(torch.split(flat, _ROW * _ROWS_AT_ONCE)):
             own = _sketch_part(values.float(), shift=(7 * index + 131 * part) % _ROWS_AT_ONCE)
             totals[own.device] = totals.get(own.device, 0) + own
-    nothing = torch.zeros(1 + _PROJECTIONS, device="cpu")
+    nothing = torch.zeros(1 + _PROJECTIONS, dtype=torch.float32, device="cpu")
     squares, *projections = sum((total.cpu() for total in totals.values()), nothing).tolist()
     return [math.sqrt(squares), *projections]
 
@@ -30,9 +35,10 @@ def _sketch_part(values: torch.Tensor, shift: int) -> torch.Tensor:
     if len(values) % _ROW:
         values = torch.nn.functional.pad(values, (0, -len(values) % _ROW))
     rows = values.view(-1, _ROW)
-    with torch.autocast(values.device.type, enabled=False):
-        projections = ((rows @ across.T) * down[shift : shift + len(rows)]).sum(dim=0)
-        return torch.cat([torch.linalg.vector_norm(values).square()[None], projections])
+    # Not `rows @ across.T`: TF32 and autocast would round it far more than the drift that it must show.
+    sums = torch.stack([(rows * signs).sum(dim=1) for signs in across], dim=1)
+    projections = (sums * down[shift : shift + len(rows)]).sum(dim=0)
+    return torch.cat([torch.linalg.vector_norm(rows, dim=1).square().sum()[None], projections])
 
 
 @functools.cache

@@ -3,10 +3,14 @@
 import torch
 
 from averager.compression.compressors.base import Named
+from averager.compression.devices import stack_on
 from averager.replica.buffers import Buffers
 from averager.replica.inner import InnerOptimizer
 from averager.replica.replica import Replica, Tree
 from averager.replica.weights import Weights, float32_zeros
+
+_ROW = 1024
+_LONGEST_PLAIN_SUM = 4 * _ROW
 
 
 class GradientReplica(Replica):
@@ -44,7 +48,18 @@ class DilocoReplica(Replica):
 
 def _clip(gradients: list[torch.Tensor], max_norm: float) -> None:
     """As `clip_grad_norm_` does."""
-    norms = torch.stack([torch.linalg.vector_norm(gradient).to(gradients[0].device) for gradient in gradients])
-    factor = (max_norm / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1.0)
+    total = _norm(stack_on(gradients[0].device, map(_norm, gradients)))
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    factors = {device: factor.to(device) for device in {gradient.device for gradient in gradients}}
     for gradient in gradients:
-        gradient.mul_(factor.to(gradient.device))
+        gradient.mul_(factors[gradient.device])
+
+
+def _norm(tensor: torch.Tensor) -> torch.Tensor:
+    """Row by row. On a CPU, `vector_norm` keeps one running sum, which is off by up to 1% after 16 million values."""
+    if tensor.numel() <= _LONGEST_PLAIN_SUM:
+        norm: torch.Tensor = torch.linalg.vector_norm(tensor)
+        return norm
+    rows, rest = tensor.reshape(-1).tensor_split([tensor.numel() // _ROW * _ROW])
+    squares: torch.Tensor = torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1).square().sum()
+    return (squares + rest.square().sum()).sqrt()

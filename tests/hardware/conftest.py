@@ -1,0 +1,1 @@
+from tests.client.optim.conftest import received  # noqa: F401
