@@ -15,6 +15,7 @@ from averager.errors import ProtocolError
 from averager.wire import pb
 
 DRIFT = 1e-5  # of the weights' norm: about a hundred roundings
+LARGEST_DRIFT = 1e-2  # that rounding may build up to: a few times what casting the weights to bf16 loses
 _LONGEST_JSON = 4 * 2**20
 
 
@@ -65,10 +66,11 @@ def holds_nan(tree: Any) -> bool:
 def _choose(proposals: Sequence[pb.Proposal], *, compare_settings: bool) -> bytes:
     """The first that is valid and that a majority agrees with, so that one trainer's NaN or drift cannot spread."""
     valid = [(proposal, metadata) for proposal in proposals if (metadata := _if_valid(proposal.metadata))]
-    for proposal, metadata in valid[: limits.PROPOSALS]:  # so that the time grows with n, not n²
-        agreeing = sum(other.votes for other, theirs in valid if _agree(metadata, theirs, compare_settings))
-        if 2 * agreeing > sum(other.votes for other, _ in valid):
-            return proposal.metadata
+    for gap in DRIFT, LARGEST_DRIFT:  # where each machine rounds in its own way, no majority is close
+        for proposal, metadata in valid[: limits.PROPOSALS]:  # so that the time grows with n, not n²
+            agreeing = sum(other.votes for other, theirs in valid if _agree(metadata, theirs, gap, compare_settings))
+            if 2 * agreeing > sum(other.votes for other, _ in valid):
+                return proposal.metadata
     return (valid[0][0] if valid else proposals[0]).metadata
 
 
@@ -84,6 +86,6 @@ def _if_valid(data: bytes) -> StepMetadata | None:
         return None
 
 
-def _agree(one: StepMetadata, other: StepMetadata, compare_settings: bool) -> bool:
-    is_near = len(one.sketch) == len(other.sketch) and (not one.sketch or distance(one.sketch, other.sketch) <= DRIFT)
+def _agree(one: StepMetadata, other: StepMetadata, gap: float, compare_settings: bool) -> bool:
+    is_near = len(one.sketch) == len(other.sketch) and (not one.sketch or distance(one.sketch, other.sketch) <= gap)
     return is_near and not (compare_settings and one.settings != other.settings)

@@ -43,6 +43,18 @@ def test_a_united_minority_does_not_outvote_a_majority_whose_bytes_differ():
     assert decided([with_rate(9)] * 16 + majority, pb.REDUCTION_MEDIAN) == majority[0]
 
 
+def with_gaps(*gaps):
+    return [StepMetadata({"lr": 1}, {}, sketch=[1, gap], frozen=[0, 0]).encode() for gap in gaps]
+
+
+def test_a_majority_that_differs_by_coarse_rounding_outvotes_a_senior_that_has_drifted():
+    assert decided(versions := with_gaps(0.5, 1e-3, 2e-3)) == versions[1]
+
+
+def test_a_close_majority_comes_before_a_loose_one():
+    assert decided(versions := with_gaps(1e-3, 1e-7, 2e-7)) == versions[1]
+
+
 def test_large_versions_do_not_crowd_out_a_valid_one():
     large = [bytes([number]) * limits.PROPOSAL_BYTES for number in range(2)]
     assert decided([*large, with_rate(1)]) == with_rate(1)
