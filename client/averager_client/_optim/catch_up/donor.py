@@ -7,10 +7,12 @@ An asker takes keep-alives before the first byte for progress, so every wait bef
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from averager.compression.devices import finish_all_streams, is_confined
 from averager.errors import report_crash
 from averager.replica.documents import Document
 from averager.replica.journal import Journal
@@ -19,8 +21,11 @@ from averager.transport.pipes import STATE_CHUNK_BYTES, Pipe
 from averager.wire import pb
 from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 from averager.wire.history import history_after
+from averager_client._link.errands import Errands
 from averager_client._link.link import PeerLink
 from averager_client._optim.work import Work
+
+logger = logging.getLogger("averager")
 
 T = TypeVar("T")
 
@@ -28,6 +33,7 @@ _SNAPSHOTS_AT_ONCE = 2  # each is a copy of the whole state
 _BACKLOG_PER_SNAPSHOT = 2  # a link that falls further behind than this many snapshots' bytes cannot keep up
 _STEP_WAIT_SECONDS = 5.0
 _STUCK_SECONDS = 300.0  # no step or copy holds the replica's lock this long
+_ERRAND_SECONDS = 30.0
 
 
 class _ReaderGone(Exception):
@@ -42,7 +48,9 @@ class DonorService:
     def __init__(self, link: PeerLink, work: Work, journal: Journal) -> None:
         self._link, self._changed, self._replica, self._journal = link, work.changed, work.replica, journal
         self._snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
-        self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in work.pending.values())
+        self._tensors = work.pending.values()  # one beside each weight
+        self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in self._tensors)
+        self.errands = Errands()
 
     async def start(self) -> asyncio.Task[None]:
         return self._link.tasks.spawn(self._serve())
@@ -78,7 +86,7 @@ class DonorService:
             async with self._snapshots:
                 if pipe.is_closed:
                     raise _ReaderGone
-                history, snapshot = await self._locked(lambda: self._take_snapshot(reader))
+                history, snapshot = await self._reading_devices(lambda: self._take_snapshot(reader))
                 allowance_bytes = _BACKLOG_PER_SNAPSHOT * snapshot.size_bytes
                 await _send(pipe, snapshot)
                 del snapshot
@@ -90,15 +98,30 @@ class DonorService:
             await _send(pipe, Document({"end": True}))
 
     async def _locked(self, read: Callable[[], T]) -> T:
-        def locked() -> T:
-            if not self._changed.acquire(timeout=_STUCK_SECONDS):
-                raise _Stuck
-            try:
-                return read()
-            finally:
-                self._changed.release()
+        return await asyncio.to_thread(self._with_lock, read)
 
-        return await asyncio.to_thread(locked)
+    async def _reading_devices(self, read: Callable[[], T]) -> T:
+        """As `_locked`, but on the training thread if a device needs that."""
+        if not any(is_confined(tensor.device) for tensor in self._tensors):
+            return await self._locked(read)
+        errand = self.errands.submit(lambda: self._with_lock(read))
+        done = asyncio.wrap_future(errand)
+        try:
+            await asyncio.wait([done], timeout=_ERRAND_SECONDS)
+            if errand.cancel():  # it has not begun
+                logger.warning("A trainer waits for a snapshot, which this device allows only in step() or sync().")
+                raise _Stuck
+            return await done
+        finally:
+            done.cancel()
+
+    def _with_lock(self, read: Callable[[], T]) -> T:
+        if not self._changed.acquire(timeout=_STUCK_SECONDS):
+            raise _Stuck
+        try:
+            return read()
+        finally:
+            self._changed.release()
 
     def _worth_replaying(self, request: pb.StateRequest) -> list[CommittedStep] | None:
         # The leader counts this trainer at the head from the commit on, a moment before it has taken the step.
@@ -108,6 +131,7 @@ class DonorService:
         return steps if backlog_bytes <= _BACKLOG_PER_SNAPSHOT * self._smallest_snapshot_bytes else None
 
     def _take_snapshot(self, reader: object) -> tuple[pb.History, Document]:
+        finish_all_streams(self._tensors)  # the last step may still be running, in a stream of the user's
         history, snapshot = self._replica.history, Document({"snapshot": self._replica.snapshot()})
         self._journal.hold(reader, history.step, _BACKLOG_PER_SNAPSHOT * snapshot.size_bytes)
         return history, snapshot
