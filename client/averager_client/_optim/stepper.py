@@ -118,7 +118,7 @@ class Stepper:
     def catch_up(self, *, returning: bool) -> None:
         """With `returning`, the run is asked to wait for this trainer once it is close."""
         replica, failures = self._replica, Counter[str]()
-        deadline = Deadline(self._trainer.timeout_seconds)
+        deadline: Deadline | None = None  # it runs while downloads fail
         had_work = bool(self._work.samples and replica.history.samples)
         while (status := self.publish(confirm=True)).donors:
             donor = min(status.donors, key=lambda donor: failures[donor.trainer])
@@ -132,8 +132,10 @@ class Stepper:
                 reason = f"catching up from {donor.name!r} failed: {error}"
                 if isinstance(error, DonorFailed) and failures[donor.trainer] >= _TRIES_A_DONOR:
                     raise PeerError(sentence(reason)) from None  # it is the donor with the fewest failures
+                deadline = deadline or Deadline(self._trainer.timeout_seconds)
                 self._pause_after(reason, failures.total(), deadline)
                 continue
+            deadline = None
             logger.info("Caught up from %r, to step %d.", donor.name, replica.history.step)
             if not returning and replica.history.samples >= request.head.samples:
                 self.publish(confirm=True)
@@ -173,6 +175,8 @@ class Stepper:
                     self.publish(confirm=False)
                     if not returning:
                         return
+        if replica.history.samples < request.head.samples:  # its peer was given a step's mean, and it was not
+            raise ProtocolError("it has not reached the head itself")
 
     def _take_in(self, document: dict[str, Any]) -> bool:
         work, compression = self._work, self._trainer.compression

@@ -8,6 +8,7 @@ import pytest
 from averager.replica import journal
 from averager.replica.documents import Document
 from averager.replica.replica import Replica
+from averager.wire import pb
 from averager_client import RoundTimeout
 from averager_client._optim.catch_up import donor, download
 from tests.client.optim.learners import adamw, alone, assert_identical, assert_same, batch, mlp, train
@@ -288,3 +289,17 @@ def test_no_part_of_a_corrupted_snapshot_is_applied(swarm, replace_first_documen
     assert state["shared"]["inner"]["state"] == {}
     assert reason in caplog.text
     assert_identical(veteran, newcomer)
+
+
+def test_a_donor_that_only_seems_to_be_at_the_head_gives_way_to_another(swarm, monkeypatch, caplog):
+    """So it is with one whose call timed out while it downloaded the step's mean."""
+    monkeypatch.setattr(donor, "_STEP_WAIT_SECONDS", 0)
+    veterans, newcomer = under_way(swarm, 2)
+    first_choice = newcomer.optimizer._start()[1].publish(confirm=True).donors[0].name
+    behind, ahead = sorted(veterans, key=lambda own: own.name != first_choice)
+    behind.optimizer._start()[0].replica.history = pb.History(id=b"the one before")
+
+    start(newcomer.optimizer.sync).result(DEADLINE_SECONDS)
+
+    assert_identical(ahead, newcomer)
+    assert f"catching up from {behind.name!r} failed: it has not reached the head itself" in caplog.text
