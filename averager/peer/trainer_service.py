@@ -25,11 +25,11 @@ from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 from averager.wire.phases import is_last
 
 SLOWEST_REDIAL_SECONDS = 1.0  # of a trainer that has lost its server
-_MEAN_KEPT_SECONDS = 30.0
+_MEAN_KEPT_SECONDS = 30.0  # at the most
 
 
 class _LastMeans:
-    """Keeps each trainer's last mean of each key for a while, in case its download breaks off."""
+    """Keeps each trainer's last mean of each key until it is acknowledged, in case its download breaks off."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[str, str], tuple[int, Mean, asyncio.TimerHandle]] = {}
@@ -45,6 +45,10 @@ class _LastMeans:
         kept_serial, mean, expiry = self._kept.pop(slot)
         expiry.cancel()
         return mean if kept_serial == serial else None
+
+    def forget(self, slot: tuple[str, str], serial: int) -> None:
+        if slot in self._kept and self._kept[slot][0] == serial:
+            self.take(slot, serial)
 
     def clear(self) -> None:
         for slot in list(self._kept):
@@ -99,8 +103,14 @@ class TrainerService:
         elif outcome is not None:
             await stream.send(pb.Answer(refusal=outcome))
 
+    async def Acknowledge(self, stream: Stream, caller: Caller) -> None:
+        attachment, key, serial = await self._contribution(stream, caller)
+        self._last_means.forget((attachment.trainer.id, key), serial)
+        await stream.send(pb.Heartbeat())
+
     async def Withdraw(self, stream: Stream, caller: Caller) -> None:
         attachment, key, serial = await self._contribution(stream, caller)
+        self._last_means.forget((attachment.trainer.id, key), serial)
         await stream.send(await attachment.withdraw(key, serial))
 
     async def Settle(self, stream: Stream, caller: Caller) -> None:

@@ -26,6 +26,11 @@ class TrainerServiceStub(object):
                 request_serializer=averager_dot_v1_dot_trainer__pb2.Submission.SerializeToString,
                 response_deserializer=averager_dot_v1_dot_trainer__pb2.Answer.FromString,
                 )
+        self.Acknowledge = channel.unary_unary(
+                '/averager.v1.TrainerService/Acknowledge',
+                request_serializer=averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
+                response_deserializer=averager_dot_v1_dot_swarm__pb2.Heartbeat.FromString,
+                )
         self.Withdraw = channel.unary_unary(
                 '/averager.v1.TrainerService/Withdraw',
                 request_serializer=averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
@@ -65,6 +70,13 @@ class TrainerServiceServicer(object):
 
     def Contribute(self, request_iterator, context):
         """Uploads one phase of a contribution and downloads its mean. Ending the call withdraws the offer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Acknowledge(self, request, context):
+        """Says that a mean has arrived whole, so that the peer need not keep it. Needs the feature "acknowledge".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,6 +129,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.Contribute,
                     request_deserializer=averager_dot_v1_dot_trainer__pb2.Submission.FromString,
                     response_serializer=averager_dot_v1_dot_trainer__pb2.Answer.SerializeToString,
+            ),
+            'Acknowledge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Acknowledge,
+                    request_deserializer=averager_dot_v1_dot_trainer__pb2.ContributionId.FromString,
+                    response_serializer=averager_dot_v1_dot_swarm__pb2.Heartbeat.SerializeToString,
             ),
             'Withdraw': grpc.unary_unary_rpc_method_handler(
                     servicer.Withdraw,
@@ -184,6 +201,23 @@ class TrainerService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/averager.v1.TrainerService/Contribute',
             averager_dot_v1_dot_trainer__pb2.Submission.SerializeToString,
             averager_dot_v1_dot_trainer__pb2.Answer.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Acknowledge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/Acknowledge',
+            averager_dot_v1_dot_trainer__pb2.ContributionId.SerializeToString,
+            averager_dot_v1_dot_swarm__pb2.Heartbeat.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

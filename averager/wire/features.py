@@ -11,11 +11,12 @@ from averager.wire import pb
 from averager.wire.formats import FORMATS
 from averager.wire.greetings import describe
 
+ACKNOWLEDGE = "acknowledge"  # a server frees a mean once its trainer says that it has arrived
 METADATA_VOTE = "metadata-vote"  # trainers choose a step's metadata themselves, among the plan's proposals
 
 
 def own_features() -> list[str]:
-    return sorted({METADATA_VOTE, *_features_of(FORMATS)})
+    return sorted({ACKNOWLEDGE, METADATA_VOTE, *_features_of(FORMATS)})
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:

@@ -111,7 +111,8 @@ class PeerLink:
             self._peer = await Peer.start(settings)
             return self._peer.attach(self.trainer)
         credentials = await asyncio.to_thread(credentials_for, settings.secret, self.trainer.id)
-        return RemoteAttachment(await ServerConnection(Dialer(credentials), str(server), self.trainer).start())
+        connection = await ServerConnection(Dialer(credentials), str(server), self.trainer).start()
+        return RemoteAttachment(connection, self.transfers.spawn)
 
     async def _close(self, clean: bool) -> None:
         await self.transfers.finish(LINGER_SECONDS)

@@ -18,13 +18,14 @@ from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source, read_chunk
 from averager.errors import NonFiniteChunk, NonFiniteError, PeerError, ProtocolError
 from averager.peer.rounds import Outcome
+from averager.tasks import Spawn
 from averager.transport.frames import pack
 from averager.transport.pipes import Pipe, pull, push
 from averager.transport.receiving import receive_values
 from averager.transport.streams import CRASHED, Call, StreamClosed, ask_status, unary
 from averager.wire import pb
 from averager.wire.checks import M, check_plan
-from averager.wire.features import lack_of, needed_by
+from averager.wire.features import ACKNOWLEDGE, lack_of, needed_by
 from averager.wire.history import advance_training
 from averager.wire.manifests import paginate
 from averager.wire.phases import is_last
@@ -44,8 +45,8 @@ class _Submission:
 
 
 class RemoteAttachment:
-    def __init__(self, connection: ServerConnection) -> None:
-        self._connection, self.trainer = connection, connection.trainer
+    def __init__(self, connection: ServerConnection, spawn: Spawn) -> None:
+        self._connection, self._spawn, self.trainer = connection, spawn, connection.trainer
         self._submissions: dict[str, _Submission] = {}
         self._published_serial = 0  # of the last advertisement that the peer is known to have
 
@@ -104,8 +105,7 @@ class RemoteAttachment:
 
     async def skip(self, key: str, serial: int) -> None:
         if session := self._connection.current:
-            with suppress(StreamClosed):
-                await self._ask_promptly(session, "Skip", key, serial, pb.Heartbeat)
+            await self._tell(session, "Skip", key, serial)
 
     async def pause(self, paused: bool) -> None:
         self._connection.pause(paused)
@@ -172,7 +172,14 @@ class RemoteAttachment:
         self._connection.ledger.record(first.committed)
         if first.committed.HasField("step"):
             advance_training(self.trainer.training, first.committed)
+        if is_last(first.committed.phase) and ACKNOWLEDGE in self._connection.peer.features:
+            self._spawn(self._tell(session, "Acknowledge", submission.offer.key, submission.offer.serial))
         return Mean(first.committed, chunks, submission.bytes_sent)
+
+    async def _tell(self, session: Session, method: str, key: str, serial: int) -> None:
+        """For what the peer can do without."""
+        with suppress(StreamClosed):
+            await self._ask_promptly(session, method, key, serial, pb.Heartbeat)
 
     async def _ask_promptly(self, session: Session, method: str, key: str, serial: int, kind: type[M]) -> M:
         return await unary(session.control, f"TrainerService/{method}", self._name(key, serial), kind, _PROMPT_SECONDS)
