@@ -91,3 +91,38 @@ def test_the_end_of_a_run_does_not_end_a_later_one_of_its_name(world):
     world.run(60)
 
     assert reason(newcomer).startswith("run 'default' needs 2 trainers")
+
+
+def test_a_later_run_of_the_same_name_inherits_no_aborted_attempt(world):
+    """Its first round would count as a retry, and wait for nobody."""
+    trainers = start_with_server(world)
+    calls = [trainer.average() for trainer in trainers]
+    world.expect("a plan", lambda: not trainers[0].peer.member.is_idle, within=1)
+    for trainer, call in zip(trainers, calls, strict=True):
+        trainer.time_out(call)
+    world.run(1)
+    assert "was aborted" in str(world.node_on(world.leaders()[0]).outbox.failures)
+    machines = [trainer.machine for trainer in trainers]
+    for act in world.close, world.start:
+        for machine in machines:
+            act(machine)
+        world.run(1)
+
+    assert not world.node_on(world.leaders()[0]).role._attempts._aborted
+    a, b, _ = world.trainers_on(*machines)
+    a.average(), b.average()
+    world.run(1)
+    assert reason(a) == "waiting up to 10 s for 'c' to call average"
+
+
+def test_the_manifests_that_explained_a_mismatch_go_with_their_run(world):
+    a, b, c = trainers = start_with_server(world)
+    c.habits.shape = (512, 1024)
+    average(world, a, b, c)
+    manifests = world.node_on(world.leaders()[0]).role._mismatches._whole
+    assert len(manifests) == 2
+
+    for trainer in trainers:
+        world.close(trainer.machine)
+    world.run(1)
+    assert not manifests

@@ -98,6 +98,10 @@ class Attempts:
         plan = self._aborted.get((run, key))
         return plan if plan and plan.round >= round_number else None
 
+    def forget_aborted(self, *, unless: Callable[[tuple[str, str]], bool]) -> None:
+        """`unless` takes a run and a key."""
+        self._aborted = {name: plan for name, plan in self._aborted.items() if unless(name)}
+
     def unstaged(self, attempt: Attempt) -> list[str]:
         staged = {peer for peer, progress in self._progress(attempt).items() if progress.stage == pb.STAGE_STAGED}
         return [peer for peer in attempt.contributors if peer not in staged]

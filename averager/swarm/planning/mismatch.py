@@ -54,6 +54,10 @@ class Mismatches:
             if len(self._whole) > _MANIFESTS_KEPT:
                 del self._whole[next(iter(self._whole))]
 
+    def forget_manifests(self) -> None:
+        """Any that are still needed are asked for again."""
+        self._whole.clear()
+
     def explain(self, reference: TrainerEntry, odd: TrainerEntry, key: str) -> str | None:
         """The refusal's text, once the manifests that it needs have arrived."""
         expected, found = reference.offers[key], odd.offers[key]

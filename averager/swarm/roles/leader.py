@@ -157,9 +157,11 @@ class Leader:
             self._idle[name].reset_timers()
         if ended_runs:  # a later run of the same name starts afresh
             self._idle = {name: scheduler for name, scheduler in self._idle.items() if name[0] not in ended_runs}
+            self._mismatches.forget_manifests()
         while len(self._idle) > _IDLE_KEYS_KEPT:
             del self._idle[next(iter(self._idle))]
         for name, run in offered.items():
             if name not in self._active:
                 self._active[name] = self._idle.pop(name) if name in self._idle else self._new_scheduler(name[1])
             self._active[name].update(run, under_way.get(name), self.runs)
+        self._attempts.forget_aborted(unless=lambda name: name in self._active or name in self._idle)
