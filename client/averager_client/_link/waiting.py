@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from averager.errors import RoundTimeout
 from averager_client._link import background
+from averager_client._link.errands import run_errands
 
 logger = logging.getLogger("averager")
 
@@ -30,6 +31,7 @@ class Deadline:
     def wait(self, future: concurrent.futures.Future[Any], reason: Callable[[], str] | None = None) -> bool:
         """Returns whether the future was done in time. With a `reason`, a long wait is logged."""
         while not concurrent.futures.wait([future], min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)).done:
+            run_errands()
             if self.elapsed_seconds >= self.seconds:
                 return False
             if reason and self.elapsed_seconds > self._log_after:

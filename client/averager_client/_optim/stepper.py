@@ -58,12 +58,14 @@ class Stepper:
         self._largest_bytes = _LARGEST_SNAPSHOT_MODELS * state_bytes + _LARGEST_SNAPSHOT_EXTRA_BYTES
         dtypes = {parameter.dtype for parameter in work.replica.weights.parameters.values()}
         trainer.activity.source_dtypes[:] = sorted(SOURCE_DTYPES[dtype] for dtype in dtypes & SOURCE_DTYPES.keys())
-        self._serving = background.run(DonorService(trainer.link, work, self._journal).start())
+        donor = DonorService(trainer.link, work, self._journal)
+        self._errands, self._serving = donor.errands, background.run(donor.start())
 
     def stop(self) -> None:
         background.soon(self._serving.cancel)
 
     def publish(self, *, confirm: bool) -> pb.HeadStatus:
+        self._errands.attend()
         trainer, history = self._trainer, self._replica.history
         training = pb.Training(serial=next(trainer.serials), lineage=self._lineage, history=history)
         training.accumulated, training.target_batch_size = self._work.samples, self._target
@@ -73,6 +75,7 @@ class Stepper:
 
     def begin(self, in_flight: ExitStack) -> tuple[Round, Payload]:
         """Offers this trainer's work for the next step, and waits for nobody. Closing `in_flight` withdraws it."""
+        self._errands.attend()
         trainer, work = self._trainer, self._work
         with work.changing():
             step = work.propose(payload := work.contribution(), self._settings(work.replica))
