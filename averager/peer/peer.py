@@ -5,6 +5,7 @@ import time
 from typing import Self
 
 from averager.compression.staging import Budget
+from averager.config.address import Address
 from averager.config.settings import PeerSettings
 from averager.identity import name_prefix, new_id
 from averager.peer.attachment import LINGER_SECONDS, LocalAttachment, error_for
@@ -28,36 +29,43 @@ _GRACE_SECONDS = 0.5
 
 
 class Peer:
-    def __init__(self, settings: PeerSettings, me: pb.PeerInfo, credentials: Credentials | None, server: Server | None):
+    def __init__(
+        self,
+        settings: PeerSettings,
+        me: pb.PeerInfo,
+        credentials: Credentials | None,
+        server: Server | None,
+        files: RevocationFiles | None,
+    ) -> None:
         is_genuine = credentials.is_genuine if credentials else lambda _: False
         node = Node(me, list(map(str, settings.join)), settings.silence, time.monotonic(), is_genuine)
         self.address, self.listening = me.address, server.address if server else None
         self.driver, budget = Driver(node, Dialer(credentials)), Budget(settings.memory)
-        self._server = server
+        self._server, self._files = server, files
         self._rounds, self._transfer = Rounds(self.driver, budget), StateTransfer(self.driver)
         self._trainer_service = TrainerService(self.driver, self._rounds, self._transfer, budget)
-        self._files = RevocationFiles(settings.state_dir, credentials) if settings.state_dir and credentials else None
         self.driver.handlers[effects.Revoke] = lambda effect: self._revoke(effect.revocation)
 
     @classmethod
     async def start(cls, settings: PeerSettings) -> Self:
-        """Returns once the peer is up. It goes on dialling its join addresses in the background."""
+        """Returns once the peer is up, and dials on in the background. If it is cancelled, nothing stays."""
         invite = invite_in(settings.secret)
         me = pb.PeerInfo(id=new_id(invite), name=name_prefix(invite) + settings.name, features=own_features())
         me.standalone, me.bandwidth_mbps = settings.standalone, settings.bandwidth
-        # Key derivation and name lookups block, and other peers may share this loop.
+        # What blocks runs on threads, since other peers may share this loop. It all comes before the port is bound.
         credentials, server = await asyncio.to_thread(credentials_for, settings.secret, me.id), None
+        files = RevocationFiles(settings.state_dir, credentials) if settings.state_dir and credentials else None
+        saved = await asyncio.to_thread(files.load) if files else []
         if settings.outbound_only:
             me.reachability = pb.REACHABILITY_OUTBOUND_ONLY
         else:
             listen = settings.listen or await asyncio.to_thread(choose_listen, settings.join, settings.advertise)
+            host, port = settings.advertise or await asyncio.to_thread(choose_advertise, listen, settings.join)
             server = Server(listen, credentials)
-            advertised = await asyncio.to_thread(choose_advertise, server.address, settings.advertise, settings.join)
-            me.address = str(advertised)
+            me.address = str(Address(host, port or server.address.port))
 
-        peer = cls(settings, me, credentials, server)
-        if peer._files:
-            peer.driver.node.revocations.learn(await asyncio.to_thread(peer._files.load))
+        peer = cls(settings, me, credentials, server, files)
+        peer.driver.node.revocations.learn(saved)
         if server:
             for revocation in peer.driver.node.revocations.by_name.values():
                 server.gate.revoke(revocation)  # before the first call

@@ -20,13 +20,11 @@ def choose_listen(join: Sequence[Address], advertise: Address | None) -> Address
     return Address(_source_towards(remote) or "0.0.0.0", 0)
 
 
-def choose_advertise(listening: Address, advertise: Address | None, join: Sequence[Address]) -> Address:
-    if advertise is not None:
-        return Address(advertise.host, advertise.port or listening.port)
-    if not listening.is_wildcard:
-        return listening
+def choose_advertise(listen: Address, join: Sequence[Address]) -> Address:
+    if not listen.is_wildcard:
+        return listen
     host = _source_towards([address for address in join if not address.is_loopback]) or _first_interface()
-    return Address(host, listening.port)
+    return Address(host, listen.port)
 
 
 def bind(address: Address, setting: str = "") -> socket.socket:

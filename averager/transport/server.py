@@ -1,5 +1,6 @@
 """A gRPC server with the standard health and reflection services."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -46,7 +47,13 @@ class Server:
         reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         for name in names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        await self._server.start()
+        starting = asyncio.ensure_future(self._server.start())
+        try:
+            await asyncio.shield(starting)  # gRPC can stop a server, and free its port, only once that has started
+        except asyncio.CancelledError:
+            await starting
+            await self.stop(0)
+            raise
 
     async def stop(self, grace_seconds: float) -> None:
         await self._health.enter_graceful_shutdown()

@@ -28,8 +28,9 @@ def submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         )
     with _lock:
         if _started is None:
-            _started = new_event_loop(), os.getpid()
-            threading.Thread(target=_started[0].run_forever, name="averager", daemon=True).start()
+            loop = new_event_loop()
+            threading.Thread(target=loop.run_forever, name="averager", daemon=True).start()
+            _started = loop, os.getpid()  # last, so that Ctrl-C cannot leave a loop here that never runs
     return asyncio.run_coroutine_threadsafe(coroutine, _started[0])
 
 

@@ -67,11 +67,11 @@ class ServerConnection:
     async def start(self) -> Self:
         """Returns after the first try. It raises only what waiting cannot fix, so start order does not matter."""
         self._tasks.spawn(self._keep_attached())
-        await self.changed.until(lambda: self.current or self._failure)
         try:
+            await self.changed.until(lambda: self.current or self._failure)
             self._raise_if_fatal()
-        except AveragerError:
-            await self.leave()
+        except (AveragerError, asyncio.CancelledError):
+            await self.leave(clean=False)
             raise
         return self
 

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import copy
 import functools
+import math
 from collections.abc import Sequence
 
 from averager.compression.chunks import Mean
@@ -26,15 +27,29 @@ from averager_client._link.waiting import Deadline
 
 
 class PeerLink:
-    def __init__(self, settings: PeerSettings, trainer: pb.Trainer, server: Address | None) -> None:
-        """Attaches to a server or, without one, embeds a peer."""
+    def __init__(self, trainer: pb.Trainer) -> None:
         self.trainer = trainer  # the leader may change its name
         self.tasks = Tasks(self._fail)  # they end with the link
         self.transfers = Tasks(self._fail)  # the same, but closing waits a while for these
         self._peer: Peer | None = None
         self._closing: concurrent.futures.Future[None] | None = None
         self._failure = ""
-        self._attachment = background.run(self._attach(settings, server))
+        self._opening: asyncio.Task[LocalAttachment | RemoteAttachment] | None = None
+
+    def open(self, settings: PeerSettings, server: Address | None) -> None:
+        """Attaches to a server or, without one, embeds a peer. Wherever it is interrupted, `close` undoes it."""
+
+        async def attach() -> None:
+            self._opening = asyncio.create_task(self._attach(settings, server))
+            await self._opening
+
+        Deadline(math.inf).wait(attached := background.submit(attach()))
+        attached.result()
+
+    @property
+    def _attachment(self) -> LocalAttachment | RemoteAttachment:
+        assert self._opening is not None
+        return self._opening.result()
 
     @property
     def address(self) -> str:
@@ -114,7 +129,17 @@ class PeerLink:
         connection = await ServerConnection(Dialer(credentials), str(server), self.trainer).start()
         return RemoteAttachment(connection, self.transfers.spawn)
 
+    async def _cancel_opening(self) -> bool:
+        """Returns whether the trainer is attached. An opening that fails or is cancelled cleans up after itself."""
+        if (opening := self._opening) is None:
+            return False
+        opening.cancel()
+        await asyncio.wait([opening])
+        return not (opening.cancelled() or opening.exception())
+
     async def _close(self, clean: bool) -> None:
+        if not await self._cancel_opening():
+            return
         await self.transfers.finish(LINGER_SECONDS)
         await self.tasks.finish(0)
         await self.transfers.finish(0)

@@ -102,9 +102,13 @@ class Averager:
         self._keys: dict[str, KeyState] = {}
         self._pauses = 0
         self._lock = threading.Lock()
-        self._link = PeerLink(settings, trainer, server)
-        self._trainer = TrainerContext(self._link, chosen, rule, timeout_seconds)
-        atexit.register(self._close_at_exit)
+        self._link = PeerLink(trainer)
+        with ExitStack() as undo:
+            undo.callback(self._leave, clean=False)  # a clean departure could end the run for those who wait
+            self._link.open(settings, server)
+            self._trainer = TrainerContext(self._link, chosen, rule, timeout_seconds)
+            atexit.register(self._close_at_exit)
+            undo.pop_all()
 
     @property
     def address(self) -> str | None:
@@ -208,10 +212,13 @@ class Averager:
 
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
+        crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
+        self._leave(clean=not crashed)
+
+    def _leave(self, *, clean: bool) -> None:
         if not background.is_forked():
             atexit.unregister(self._close_at_exit)
-            crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
-            self._link.close(clean=not crashed).result()
+            self._link.close(clean=clean).result()
 
     def _close_at_exit(self) -> None:
         self._close_after(getattr(sys, "last_value", None))
