@@ -2,7 +2,7 @@
 
 import os
 
-# Both are read when the first channel or server is made. With fork support on, a DataLoader worker that is
-# forked while a call is open may abort.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# gRPC reads these when the process makes its first channel or server.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # else a DataLoader worker forked during a call may abort
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # gRPC's own skips the system's name service, and so mDNS
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
