@@ -1,6 +1,7 @@
 """A peer from start to shutdown. It is the same class embedded in a trainer and under `averager serve`."""
 
 import asyncio
+import logging
 import time
 from typing import Self
 
@@ -24,6 +25,8 @@ from averager.transport.interfaces import choose_advertise, choose_listen
 from averager.transport.server import Server
 from averager.wire import pb
 from averager.wire.features import own_features
+
+logger = logging.getLogger("averager")
 
 _GRACE_SECONDS = 0.5
 
@@ -69,7 +72,7 @@ class Peer:
         if server:
             for revocation in peer.driver.node.revocations.by_name.values():
                 server.gate.revoke(revocation)  # before the first call
-            await server.start(PeerService(peer.driver, peer._rounds, peer._transfer), peer._trainer_service)
+            await server.start(PeerService(peer.driver, peer._rounds, peer._transfer, files), peer._trainer_service)
         peer.driver.tick()
         if credentials and credentials.expires != NEVER:
             peer.driver.tasks.spawn(peer._leave_on_expiry(credentials))
@@ -108,8 +111,9 @@ class Peer:
     def _revoke(self, revocation: pb.Revocation) -> None:
         if self._server:
             self._server.gate.revoke(revocation)
-        if self._files:
-            self._files.save(revocation)
+        if self._files and (reason := self._files.save(revocation)):
+            problem = f"The revocation of {revocation.name!r} is not saved: {reason}"
+            logger.warning("%s. After a restart only other peers will know of it. Set --state-dir.", problem)
 
     async def _leave_on_expiry(self, credentials: Credentials) -> None:
         """It checks at each update, since a timer does not count the time that a machine sleeps."""

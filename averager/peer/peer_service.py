@@ -1,5 +1,7 @@
 """The gRPC service that other peers call."""
 
+from collections.abc import Iterable
+
 import grpc
 
 from averager.exchange.reducer import AttemptOver
@@ -7,6 +9,7 @@ from averager.peer.driver import Driver
 from averager.peer.rounds import Rounds
 from averager.peer.transfer import StateTransfer
 from averager.security.gate import Caller
+from averager.security.revocations import RevocationFiles
 from averager.transport.pipes import drain, fill
 from averager.transport.streams import Stream, StreamClosed
 from averager.wire import pb
@@ -15,8 +18,8 @@ from averager.wire.greetings import bare_greeting, version_mismatch
 
 
 class PeerService:
-    def __init__(self, driver: Driver, rounds: Rounds, transfer: StateTransfer) -> None:
-        self._driver, self._rounds, self._transfer = driver, rounds, transfer
+    def __init__(self, driver: Driver, rounds: Rounds, transfer: StateTransfer, files: RevocationFiles | None) -> None:
+        self._driver, self._rounds, self._transfer, self._files = driver, rounds, transfer, files
 
     async def Greet(self, stream: Stream, caller: Caller) -> None:
         greeting, answer = await stream.expect(pb.Greeting), bare_greeting()
@@ -32,6 +35,8 @@ class PeerService:
             whole_answer = node.on_greeting(greeting)
         if whole_answer is None:
             raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "this peer is shutting down")
+        if not greeting.HasField("peer"):  # it may be `averager revoke`
+            whole_answer.unsaved_reason = self._save(greeting.revocations)
         return await stream.send(whole_answer)
 
     async def Follow(self, stream: Stream, caller: Caller) -> None:
@@ -59,3 +64,11 @@ class PeerService:
     async def GetStatus(self, stream: Stream, caller: Caller) -> None:
         request = await stream.expect(pb.StatusRequest)
         await stream.send(await self._driver.status(forwarded=request.forwarded))
+
+    def _save(self, revocations: Iterable[pb.Revocation]) -> str:
+        """Returns why the first one that fails could not be saved. One that has failed before is tried again."""
+        known = self._driver.node.revocations.by_name  # only these are genuine
+        for revocation in revocations:
+            if self._files and revocation.name in known and (reason := self._files.save(known[revocation.name])):
+                return reason
+        return ""

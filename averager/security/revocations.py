@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import tempfile
 from pathlib import Path
@@ -10,8 +9,6 @@ from pathlib import Path
 from averager.errors import ConfigError
 from averager.security.credentials import Credentials, invite_subject
 from averager.wire import pb
-
-logger = logging.getLogger("averager")
 
 _VERSION = 1
 
@@ -32,7 +29,8 @@ class RevocationFiles:
                 f"Cannot read {error.filename}: {error.strerror}. Fix that, or set --state-dir."
             ) from None
 
-    def save(self, revocation: pb.Revocation) -> None:
+    def save(self, revocation: pb.Revocation) -> str:
+        """Returns why it could not be saved, or nothing."""
         path = self._folder / f"{invite_subject(self._credentials.names_key, revocation.name)}.json"
         content = {"version": _VERSION, "name": revocation.name, "signature": revocation.signature.hex()}
         try:
@@ -40,8 +38,8 @@ class RevocationFiles:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 _write_whole(path, json.dumps(content))
         except OSError as error:
-            problem = f"The revocation of {revocation.name!r} cannot be saved in {self._folder} ({error.strerror})"
-            logger.warning("%s. After a restart only other peers will know of it. Set --state-dir.", problem)
+            return f"cannot write to {self._folder} ({error.strerror})"
+        return ""
 
     def _read(self, path: Path) -> pb.Revocation:
         try:
@@ -60,8 +58,11 @@ class RevocationFiles:
 
 def _write_whole(path: Path, text: str) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
-    with open(descriptor, "w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(descriptor)
-    os.replace(draft, path)
+    try:
+        with open(descriptor, "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A gRPC server with the standard health and reflection services."""
+"""A gRPC server on which every call passes the gate."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,8 +7,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2
 
 from averager.config.address import Address
 from averager.errors import AveragerError, ConfigError, report_crash
@@ -16,16 +15,18 @@ from averager.security.credentials import Credentials
 from averager.security.gate import Caller, Gate
 from averager.transport import options
 from averager.transport.interfaces import bind
+from averager.transport.standard_services import Health, Reflection
 from averager.transport.streams import STATUSES, Stream, StreamClosed
 from averager.v1 import peer_pb2, trainer_pb2
 
 # Each method of a service is one of these, and parses its own messages: gRPC would only log one that it cannot.
 Method = Callable[[Stream, Caller], Awaitable[None]]
 
-_SERVICES = (
+_OWN_SERVICES = (
     peer_pb2.DESCRIPTOR.services_by_name["PeerService"],
     trainer_pb2.DESCRIPTOR.services_by_name["TrainerService"],
 )
+_SERVICES = (*_OWN_SERVICES, Health.DESCRIPTOR, Reflection.DESCRIPTOR)
 
 
 class Server:
@@ -34,19 +35,18 @@ class Server:
         bind(listen).close()  # gRPC would not say why it cannot
         self.gate = Gate(credentials)
         self._server = grpc.aio.server(options=options.SERVER)
-        self._health = health.aio.HealthServicer()
+        self._health = Health()
         try:
             self.address = Address(listen.host, self._bind(str(listen), credentials))
         except RuntimeError:
             raise ConfigError(f"Cannot listen on {listen}: the port is taken.") from None
 
     async def start(self, peer_service: object, trainer_service: object) -> None:
-        names = [service.full_name for service in _SERVICES]
-        self._server.add_generic_rpc_handlers(list(map(self._handlers, _SERVICES, (peer_service, trainer_service))))
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
-        for name in names:
-            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        reflection = Reflection([service.full_name for service in _SERVICES])
+        servicers = peer_service, trainer_service, self._health, reflection
+        self._server.add_generic_rpc_handlers(list(map(self._handlers, _SERVICES, servicers)))
+        for service in _OWN_SERVICES:
+            await self._health.servicer.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
         starting = asyncio.ensure_future(self._server.start())
         try:
             await asyncio.shield(starting)  # gRPC can stop a server, and free its port, only once that has started
@@ -56,11 +56,12 @@ class Server:
             raise
 
     async def stop(self, grace_seconds: float) -> None:
-        await self._health.enter_graceful_shutdown()
+        await self._health.servicer.enter_graceful_shutdown()
         await self._server.stop(grace_seconds)
 
     def _handlers(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-        handlers = {method.name: self._handler(method, getattr(servicer, method.name)) for method in service.methods}
+        methods = [method for method in service.methods if hasattr(servicer, method.name)]  # gRPC's may gain more
+        handlers = {method.name: self._handler(method, getattr(servicer, method.name)) for method in methods}
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
     def _handler(self, method: MethodDescriptor, serve: Method) -> "grpc.RpcMethodHandler[Any, Any]":

@@ -1,13 +1,16 @@
 """An invite does all that a volunteer needs, under their own name alone, until it expires or is revoked."""
 
 import datetime
+import errno
 import itertools
+import os
 import shutil
 from pathlib import Path
 
 import grpc
 import pytest
 import torch
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from typer.testing import CliRunner
 
 from averager.cli import app
@@ -19,7 +22,7 @@ from averager.security.invites import read_invite, write_invite
 from averager.transport.dialer import Dialer
 from averager.v1 import peer_pb2, peer_pb2_grpc, swarm_pb2, trainer_pb2, trainer_pb2_grpc
 from averager.wire.greetings import DialFailure, bare_greeting
-from averager_client import AuthError, Averager, ConfigError, SwarmOptimizer
+from averager_client import AuthError, Averager, ConfigError, PeerError, SwarmOptimizer
 from tests.security.test_secrets import OTHER_SECRET, ask_status, tls_channel
 from tests.support import (
     DEADLINE_SECONDS,
@@ -32,6 +35,7 @@ from tests.support import (
     wait_until,
     wait_until_offered,
 )
+from tests.transport.test_services import reflect
 
 FIRST_RELEASE = Path(__file__).with_name("version-1")
 
@@ -202,6 +206,20 @@ def test_open_connections_end_whether_or_not_the_volunteer_plays_along(swarm):
         assert not peer_pb2_grpc.PeerServiceStub(channel).Greet(bare_greeting()).HasField("leadership")
 
 
+def test_health_and_reflection_answer_a_volunteer_until_the_invite_is_revoked(swarm):
+    server, request = swarm.server(secret=SECRET), health_pb2.HealthCheckRequest()
+    with tls_channel(server.address, read_invite(invite("ada"))) as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        updates = health.Watch(request, timeout=DEADLINE_SECONDS)
+        calls = [lambda: health.Check(request), lambda: reflect(channel, list_services=""), lambda: next(updates)]
+        assert all(call() for call in calls)
+        revoke("ada", server.address)
+
+        for call in calls:
+            with pytest.raises(grpc.RpcError, match="has been revoked"):
+                call()
+
+
 def test_a_revocation_outlives_its_leader_and_reaches_later_peers(swarm):
     first = swarm.trainer(secret=SECRET)
     revoke("ada", first.address)
@@ -236,8 +254,42 @@ def test_a_revocation_outlives_a_servers_restart_and_a_damaged_one_stops_it(swar
 
     (file,) = tmp_path.rglob("*.json")
     file.write_text(file.read_text().replace("ada", "bob"))
+    elsewhere = settings | {"listen": free_address()}
     with pytest.raises(ConfigError, match="is damaged"):
-        swarm.server(secret=SECRET, state_dir=tmp_path)
+        swarm.server(**elsewhere)
+    file.unlink()
+    swarm.server(**elsewhere)
+
+
+@pytest.mark.parametrize("asked", ["that server", "another"])
+@pytest.mark.parametrize(
+    ("function", "code"), [("mkdir", errno.EROFS), ("fsync", errno.ENOSPC)], ids=["read-only", "full"]
+)
+def test_a_revocation_that_a_server_cannot_save_is_an_error_until_it_can(
+    swarm, tmp_path, monkeypatch, asked, function, code
+):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    settings = {"secret": SECRET, "name": "hub", "listen": free_address(), "state_dir": tmp_path / "state"}
+    server, trainer = swarm.server(**settings), swarm.trainer(secret=SECRET)
+    address = (server if asked == "that server" else trainer).address
+    with monkeypatch.context() as broken:
+        broken.setattr(os, function, fail)
+        with pytest.raises(PeerError, match=f"only until a restart.*'hub'.*{os.strerror(code)}"):
+            run("revoke", "ada", address)
+    assert_shut_out(swarm, server.address, "ada")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+    assert run("revoke", "ada", address).exit_code == 0
+    swarm.close()
+    assert_shut_out(swarm, swarm.server(**settings).address, "ada")
+
+
+def test_the_revoked_volunteers_own_server_need_not_save_it(swarm, tmp_path):
+    (tmp_path / "a file").touch()
+    server = swarm.server(secret=invite("ada"), state_dir=tmp_path / "a file")
+    assert run("revoke", "ada", server.address).exit_code == 0
 
 
 def test_a_forged_revocation_does_nothing(swarm):

@@ -56,6 +56,12 @@ async def test_the_health_service_says_serving(server, service):
     assert answer.status == health_pb2.HealthCheckResponse.SERVING
 
 
+def test_the_health_of_an_unknown_service_is_not_found(channel):
+    with pytest.raises(grpc.RpcError) as caught:
+        health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="unknown"))
+    assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
 def test_a_watcher_is_told_when_the_peer_stops_serving(server, channel):
     updates = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=DEADLINE_SECONDS)
     assert next(updates).status == health_pb2.HealthCheckResponse.SERVING
