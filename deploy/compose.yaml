@@ -63,7 +63,11 @@ services:
   peer-1:
     <<: *peer
     hostname: peer-1
-    environment: { <<: *peer-settings, AVERAGER_ADVERTISE: peer-1, AVERAGER_HTTP: "0.0.0.0:7780" }
+    environment:
+      <<: *peer-settings
+      AVERAGER_ADVERTISE: peer-1
+      AVERAGER_HTTP: "0.0.0.0:7780"
+      AVERAGER_HTTP_ALLOW_HOST: localhost # the peer cannot see that its port is published on loopback only
     ports: ["127.0.0.1:${DASHBOARD_PORT:-7780}:7780"]
   peer-2:
     <<: *peer

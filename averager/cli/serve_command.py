@@ -11,6 +11,7 @@ from averager.cli.logs import start_logging
 from averager.config.address import DEFAULT_PORT, Address, parse_address
 from averager.config.settings import ServeSettings
 from averager.config.sources import variable_warnings
+from averager.monitor.hosts import HostCheck
 from averager.monitor.site import monitoring
 from averager.security.access import invite_in
 from averager.tasks import new_event_loop
@@ -43,9 +44,11 @@ async def _serve(settings: ServeSettings) -> None:
         peer = await Peer.start(settings)
         stack.push_async_callback(peer.close)
         lines = banner(str(peer.listening), peer.address, secured=settings.secret is not None)
-        if listener:
-            lines.append(f"Dashboard: {_url_of(listener)}")
-            await stack.enter_async_context(monitoring(listener, peer.driver.status, peer.driver.halt))
+        if listener and settings.http:
+            address = Address(*listener.getsockname()[:2])
+            lines.append(f"Dashboard: {_url_of(address)}")
+            hosts = HostCheck(address, settings.http.host, settings.http_allow_host)
+            await stack.enter_async_context(monitoring(listener, hosts, peer.driver.status, peer.driver.halt))
         _announce(lines, settings.log_format)
         await peer.run_until(stop)
 
@@ -70,8 +73,7 @@ def bind_http(address: Address) -> socket.socket:
     return listener
 
 
-def _url_of(listener: socket.socket) -> str:
-    address = Address(*listener.getsockname()[:2])
+def _url_of(address: Address) -> str:
     return f"http://{address._replace(host='localhost') if address.is_wildcard else address}/"
 
 

@@ -65,11 +65,20 @@ def parse_advertised(text: object, what: str) -> Address:
 
 def parse_join(join: object) -> tuple[Address, ...]:
     """One address, a comma-separated string, or a list of those."""
-    entries = join if isinstance(join, Iterable) and not isinstance(join, str) else [join]
+    return tuple(dict.fromkeys(parse_destination(text, "join") for text in _items_of(join)))
+
+
+def parse_hosts(hosts: object, what: str) -> tuple[str, ...]:
+    """As `parse_join`, without the ports."""
+    return tuple(parse_address(text, what).host for text in _items_of(hosts))
+
+
+def _items_of(given: object) -> list[object]:
+    entries = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     texts: list[object] = []
     for entry in entries:
         texts += [text for text in entry.split(",") if text.strip()] if isinstance(entry, str) else [entry]
-    return tuple(dict.fromkeys(parse_destination(text, "join") for text in texts))
+    return texts
 
 
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field, PlainValidator, ValidationError
 
 from averager import limits
 from averager.config import values
-from averager.config.address import Address, parse_address, parse_advertised, parse_join
+from averager.config.address import Address, parse_address, parse_advertised, parse_hosts, parse_join
+from averager.config.memory import usable_memory_bytes
 from averager.config.secret import parse_secret
 from averager.config.values import parse_choice, parse_name, parse_number, parse_path, parse_size, parse_switch
 from averager.errors import ConfigError
@@ -29,13 +30,6 @@ def option(metavar: str, help: str, default: object = None) -> Any:
 
 def parsed_by(parse: Callable[..., object], *arguments: object, unit: str = "") -> PlainValidator:
     return PlainValidator(lambda value, info: parse(value, f"{info.field_name} {unit}".strip(), *arguments))
-
-
-def _half_of_this_machine() -> float:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
-    except (AttributeError, ValueError, OSError):  # Windows has no `sysconf`
-        return 8e9
 
 
 Switch = Annotated[bool, parsed_by(parse_switch)]
@@ -60,7 +54,9 @@ class PeerSettings(BaseModel, frozen=True, extra="forbid"):
         "SECONDS", "A peer this long silent is dead. By default 5.", default=DEFAULT_SILENCE_SECONDS
     )
     memory: Annotated[float, parsed_by(parse_size)] = option(
-        "SIZE", "For tensors, such as 8GB. By default half the machine's.", default=_half_of_this_machine()
+        "SIZE",
+        "For tensors, such as 8GB. By default half the machine's, or the container's.",
+        default=usable_memory_bytes() / 2,
     )
     state_dir: FilePath = option("DIR", "Where revocations are kept across restarts.")
     insecure: Switch = option("", "Go beyond loopback without a secret.", default=False)
@@ -105,6 +101,9 @@ class ServeSettings(PeerSettings, frozen=True):
 
     http: Annotated[Address | None, parsed_by(parse_address, DEFAULT_HTTP_PORT)] = option(
         "HOST:PORT", "Serve the dashboard, /metrics and /healthz here."
+    )
+    http_allow_host: Annotated[tuple[str, ...], parsed_by(parse_hosts)] = option(
+        "NAME", "A name that --http answers to, besides local ones. May be repeated.", default=()
     )
     secret_file: FilePath = option("FILE", "Read the secret from here, in place of AVERAGER_SECRET.")
     log_format: Annotated[str, parsed_by(parse_choice, "text", "json")] = option(

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 from importlib import resources
 
 from averager.monitor import metrics, web
+from averager.monitor.hosts import HostCheck
 from averager.monitor.overview import overview_of
 from averager.monitor.report import StatusReport, read_status
 from averager.monitor.trends import Trends
@@ -52,7 +53,7 @@ class Site:
 
 
 @asynccontextmanager
-async def monitoring(listener: socket.socket, ask: Ask, on_failure: OnFailure) -> AsyncIterator[None]:
+async def monitoring(listener: socket.socket, hosts: HostCheck, ask: Ask, on_failure: OnFailure) -> AsyncIterator[None]:
     site, tasks = Site(), Tasks(on_failure)
 
     async def sample() -> None:
@@ -66,7 +67,7 @@ async def monitoring(listener: socket.socket, ask: Ask, on_failure: OnFailure) -
     await sample()
     tasks.spawn(keep_sampling())
     try:
-        async with web.serving(listener, site.routes):
+        async with web.serving(listener, hosts, site.routes):
             yield
     finally:
         await tasks.finish(0)

@@ -7,10 +7,13 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from email.utils import formatdate
 from http import HTTPStatus
 from typing import NamedTuple
 
 import h11
+
+from averager.monitor.hosts import HostCheck
 
 MOST_CONNECTIONS = 64
 DEADLINE_SECONDS = 10.0
@@ -37,10 +40,15 @@ class Page(NamedTuple):
 
 Routes = Mapping[str, Callable[[], Page]]
 
+_UNKNOWN_HOST = Page(
+    b"This peer does not answer to that host name. Add it with `averager serve --http-allow-host NAME`.\n",
+    status=HTTPStatus.FORBIDDEN,
+)
+
 
 @asynccontextmanager
-async def serving(listener: socket.socket, routes: Routes) -> AsyncIterator[None]:
-    connections = _Connections(routes)
+async def serving(listener: socket.socket, hosts: HostCheck, routes: Routes) -> AsyncIterator[None]:
+    connections = _Connections(hosts, routes)
     server = await asyncio.start_server(connections.serve, sock=listener)
     try:
         yield
@@ -50,8 +58,8 @@ async def serving(listener: socket.socket, routes: Routes) -> AsyncIterator[None
 
 
 class _Connections:
-    def __init__(self, routes: Routes) -> None:
-        self._routes = routes
+    def __init__(self, hosts: HostCheck, routes: Routes) -> None:
+        self._hosts, self._routes = hosts, routes
         self._open: dict[asyncio.StreamWriter, asyncio.Event] = {}  # the oldest first, and when each has ended
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -93,6 +101,8 @@ class _Connections:
     def _page_for(self, request: h11.Request) -> Page:
         if request.method not in (b"GET", b"HEAD"):
             return _refusal(HTTPStatus.METHOD_NOT_ALLOWED)
+        if not self._hosts.admits(dict(request.headers)):
+            return _UNKNOWN_HOST
         route = self._routes.get(request.target.partition(b"?")[0].decode("latin-1"))
         return route() if route else _refusal(HTTPStatus.NOT_FOUND)
 
@@ -103,4 +113,5 @@ def _refusal(status: HTTPStatus) -> Page:
 
 def _head_of(page: Page, connection: h11.Connection) -> bytes:
     headers = [("Content-Type", page.content_type), ("Content-Length", str(len(page.body))), *_HEADERS]
+    headers.append(("Date", formatdate(usegmt=True)))
     return connection.send(h11.Response(status_code=page.status, reason=page.status.phrase, headers=headers))

@@ -22,7 +22,8 @@ def logged_next(process):
 
 
 def test_a_swarm_grows_from_the_printed_lines_and_signals_end_it_cleanly(launch, swarm):
-    first = launch("serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", AVERAGER_SECRET=SECRET)
+    http_flags = "--http", "127.0.0.1:0", "--http-allow-host", "lab.example"
+    first = launch("serve", "--listen", "127.0.0.1:0", *http_flags, AVERAGER_SECRET=SECRET)
     listening, _, in_python, in_shell, dashboard = (first.stdout.readline() for _ in range(5))
     http = parse_address(re.fullmatch(r"Dashboard: http://(.*)/\n", dashboard)[1])
     second = launch(*shlex.split(in_shell)[1:], AVERAGER_SECRET=SECRET, AVERAGER_LOG_FORMAT="json", AVERAGER_NAM="x")
@@ -37,6 +38,7 @@ def test_a_swarm_grows_from_the_printed_lines_and_signals_end_it_cleanly(launch,
     assert "with mutual TLS" in listening
     assert tensors[0][0].tolist() == [0.5] * 3
     assert fetch(http, "/healthz").text == "ok\n"
+    assert [fetch(http, "/", Host=host).status for host in ("lab.example", "other.example")] == [200, 403]
     expected = {"averager_peers 4.0", 'averager_trainer_rounds_total{run="default",trainer="trainer0"} 1.0'}
     wait_until(lambda: expected <= set(fetch(http, "/metrics").text.splitlines()), f"the metrics hold {expected}")
 

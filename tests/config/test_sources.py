@@ -40,6 +40,15 @@ def test_flags_win_over_variables_and_variables_over_the_file(config, monkeypatc
     assert peer.join == (Address("127.0.0.3", 7700), Address("::1", 7701))
 
 
+def test_the_dashboards_names_come_from_any_source(config, monkeypatch):
+    path = config('http_allow_host = ["Lab.example", "b.example:443"]')
+    assert serve_settings(path).http_allow_host == ("lab.example", "b.example")
+    monkeypatch.setenv("AVERAGER_HTTP_ALLOW_HOST", "c.example, d.example")
+    assert serve_settings(path).http_allow_host == ("c.example", "d.example")
+    with pytest.raises(ConfigError, match=r"^--http-allow-host: .*found 'https://lab\.example/'"):
+        serve_settings(path, http_allow_host=["https://lab.example/"])
+
+
 def test_a_false_variable_turns_off_the_files_insecure(config, monkeypatch):
     path = config('listen = "0.0.0.0"\ninsecure = true')
     assert serve_settings(path).secret is None

@@ -6,7 +6,9 @@ import socket
 import pytest
 import torch
 
+from averager.config.address import Address
 from averager.monitor import site
+from averager.monitor.hosts import HostCheck
 from averager.peer.driver import Driver, _SendQueue
 from averager.peer.peer import Peer
 from averager.peer.trainer_service import TrainerService
@@ -108,7 +110,8 @@ def test_a_server_stops_with_the_cause_when_its_dashboard_cannot_sample(sabotage
 
     async def serve():
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            async with site.monitoring(listener, peer.driver.status, peer.driver.halt):
+            hosts = HostCheck(Address(*listener.getsockname()))
+            async with site.monitoring(listener, hosts, peer.driver.status, peer.driver.halt):
                 sabotage.once(site.Site, "show")
                 await peer.run_until(asyncio.Event())
 

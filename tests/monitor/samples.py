@@ -4,6 +4,7 @@ import http.client
 from contextlib import AsyncExitStack, contextmanager
 
 from averager.config.address import Address
+from averager.monitor.hosts import HostCheck
 from averager.transport.interfaces import bind
 from averager.v1 import peer_pb2 as pb
 from averager.v1 import swarm_pb2, tensor_pb2
@@ -69,18 +70,18 @@ def on_a_port(serving, *arguments):
     stack = AsyncExitStack()
     with bind(Address("127.0.0.1", 0)) as listener:
         address = Address(*listener.getsockname())
-        on_peer_loop(stack.enter_async_context(serving(listener, *arguments)))
+        on_peer_loop(stack.enter_async_context(serving(listener, HostCheck(address), *arguments)))
         try:
             yield address
         finally:
             on_peer_loop(stack.aclose())
 
 
-def fetch(address, path, method="GET"):
+def fetch(address, path, method="GET", **headers):
     """The response, with its body as `text`."""
     connection = http.client.HTTPConnection(*address, timeout=DEADLINE_SECONDS)
     try:
-        connection.request(method, path)
+        connection.request(method, path, headers=headers)
         response = connection.getresponse()
         response.text = response.read().decode()
         return response

@@ -1,6 +1,8 @@
 import logging
 import socket
+import time
 from contextlib import ExitStack
+from email.utils import parsedate_to_datetime
 
 import pytest
 
@@ -31,6 +33,17 @@ def test_pages_can_only_be_read(address):
     assert fetch(address, "/", "HEAD").headers["Content-Length"] == "5"
     assert fetch(address, "/", "POST").status == 405
     assert fetch(address, "/../site.py").status == 404
+
+
+@pytest.mark.parametrize("path", ["/", "/missing"])
+def test_every_response_is_dated(address, path):
+    before = int(time.time())
+    assert before <= parsedate_to_datetime(fetch(address, path).headers["Date"]).timestamp() <= time.time()
+
+
+def test_a_page_that_has_pointed_its_own_name_here_reads_nothing(address):
+    response = fetch(address, "/", Host=f"rebound.example:{address.port}")
+    assert (response.status, "--http-allow-host" in response.text) == (403, True)
 
 
 def test_pages_may_load_nothing_from_elsewhere_and_nothing_inline(address):
