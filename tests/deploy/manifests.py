@@ -1,6 +1,7 @@
 """`make check-manifests`: the systemd unit and the Kubernetes manifest, as far as can be told without running them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from averager import limits
 from averager.config.settings import ServeSettings
 from averager.config.sources import serve_settings, variable_warnings
 
@@ -40,6 +42,11 @@ def test_systemd_finds_no_fault_with_the_unit(tmp_path: Path) -> None:
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert verdict.returncode == 0, verdict.stderr
     assert unit.name not in verdict.stderr  # a misspelt key is only a warning
+
+
+def test_the_unit_allows_an_open_file_for_every_call_that_a_peer_admits() -> None:
+    (limit,) = re.findall(r"^LimitNOFILE=(\d+)$", (DEPLOY / "averager.service").read_text(), re.MULTILINE)
+    assert int(limit) > limits.STREAMS + limits.PEERS
 
 
 @pytest.mark.parametrize("resource", [SERVICE, STATEFUL_SET], ids=lambda resource: resource["kind"])
