@@ -14,7 +14,7 @@ import torch
 
 from averager import limits
 from averager.compression.compressors.base import Named, Payload
-from averager.compression.devices import finish_work
+from averager.compression.devices import copies_for_any_thread, finish_work
 from averager.compression.setting import parse_compression, parse_reduction
 from averager.config.address import parse_destination
 from averager.config.settings import PeerSettings
@@ -141,10 +141,9 @@ class Averager:
     ) -> RoundFuture:
         """Like `average`, on copies of the tensors. The future's `result()` overwrites them."""
         inputs = Inputs(tensors)
-        copies = {name: tensor.clone() for name, tensor in inputs.tensors.items()}
+        copies = copies_for_any_thread(inputs.tensors)
         with ExitStack() as in_flight:
-            round = self._new_round(weight, key, timeout, in_flight)
-            finish_work(copies.values())
+            round = self._new_round(weight, key, timeout, in_flight, in_background=True)
             round.require_finite(copies)  # now, so that the call which made the error raises it
             return RoundFuture(functools.partial(_run, round, copies, inputs, in_flight.pop_all()), round.reason)
 
@@ -192,7 +191,9 @@ class Averager:
         trainer = self._link.trainer
         return f"Averager(run={trainer.run!r}, name={trainer.name!r}, address={self.address!r})"
 
-    def _new_round(self, weight: float, key: str, timeout: float | None, in_flight: ExitStack) -> Round:
+    def _new_round(
+        self, weight: float, key: str, timeout: float | None, in_flight: ExitStack, *, in_background: bool = False
+    ) -> Round:
         """Closing `in_flight` withdraws the offer, and frees the key."""
         key = parse_name(key, "key", may_be_empty=True)
         if key == OPTIMIZER_KEY:
@@ -208,6 +209,8 @@ class Averager:
             if not own.in_flight.acquire(blocking=False):
                 raise ConfigError(f"A round is already in flight on key {key!r}. Wait for it, or use another key.")
             in_flight.callback(own.in_flight.release)
+        if in_background and own.state:
+            own.state.leave_confined_devices()
         return in_flight.enter_context(round)
 
     def _close_after(self, error: BaseException | None) -> None:
