@@ -90,8 +90,7 @@ class Dialer:
             return DialFailure(Cause.NAME, "its host name does not resolve")
         except OSError as error:
             refused = isinstance(error, ConnectionRefusedError) or error.errno is None
-            why = "nothing listens on that port" if refused else os.strerror(error.errno or 0).lower()
-            return DialFailure(Cause.PORT, why)
+            return greetings.CLOSED_PORT if refused else DialFailure(Cause.PORT, os.strerror(error.errno or 0).lower())
         try:
             return await self._diagnose_secret(writer)
         finally:
