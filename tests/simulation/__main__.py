@@ -1,13 +1,12 @@
 """Runs many seeds over all cores, or replays one."""
 
 import argparse
+import gc
 import multiprocessing
 import sys
 import traceback
 
-from tests.simulation.chaos import play
-from tests.simulation.seeds import failure_of
-from tests.simulation.world import World
+from tests.simulation.seeds import failure_of, prepare
 
 _MOST_FAILURES = 20
 
@@ -26,7 +25,7 @@ def main():
 
 
 def replay(seed, traces_messages):
-    world = World(seed, traces_messages=traces_messages)
+    world, play = prepare(seed, traces_messages=traces_messages)
     try:
         play(world, seed)
     except Exception:
@@ -38,7 +37,7 @@ def replay(seed, traces_messages):
 
 def sweep(seeds, jobs):
     done = failures = 0
-    with multiprocessing.Pool(jobs) as pool:
+    with multiprocessing.Pool(jobs, _collect_rarely) as pool:
         for done, failure in enumerate(pool.imap(failure_of, seeds, chunksize=20), start=1):
             if failure:
                 failures += 1
@@ -49,6 +48,12 @@ def sweep(seeds, jobs):
                 print(f"{done:,} of {len(seeds):,} seeds", flush=True)
     print(f"{done:,} seeds from {seeds.start:,} on: {failures} failed")
     return int(failures > 0)
+
+
+def _collect_rarely():
+    """A world is garbage all at once, at its end. Looking for some before then only costs time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The stories that seeds tell: one in four is a recovery against the clock, and the rest are storms."""
+"""The stories that seeds tell about nodes: a recovery against the clock, or a storm."""
 
 import dataclasses
 
@@ -16,7 +16,7 @@ _SECONDS_AFTER_SILENCE = 8.0
 
 
 def play(world, seed):
-    (recovery if seed % 4 == 0 else storm)(world)
+    (recovery if seed % 8 == 0 else storm)(world)
 
 
 def storm(world):
@@ -144,12 +144,8 @@ class Storm:
         self._later(self._duration(), self._world.mend, self._world.cut(*sides, one_way=random.random() < 0.3))
 
     def _reset(self, machine):
-        """As when a NAT forgets a connection: both ends see it close, and both live on."""
         if machine.sockets:
-            socket = self._random.choice(list(machine.sockets))
-            self._world.log("network", f"RESETS a connection of {machine.name} and {socket.other.machine.name}")
-            self._world.guarantees.separate(machine, [socket.other.machine])
-            socket.reset()
+            self._world.reset(self._random.choice(list(machine.sockets)))
 
     def _delay(self, machine):
         self._world.log(machine.name, "LAGS")

@@ -3,6 +3,7 @@
 from collections import deque
 
 _CLOSED = object()
+_PACKET_BYTES = 1500
 
 
 def ignore(*_):
@@ -20,11 +21,13 @@ class Machine:
         self.dialable = dialable
         self.latency_seconds = latency_seconds
         self.transfer_seconds = transfer_seconds  # for a whole vector
+        self.bytes_a_second = None  # of its uplink, for those who ask `seconds_to_send`
         self.garble = unchanged  # what becomes of its control messages
         self.accept = None  # set while a peer listens
         self.sockets = {}  # an ordered set
         self._clock = clock
         self._backlog = None
+        self._uplink_free_at = 0.0
 
     @property
     def is_frozen(self):
@@ -38,6 +41,13 @@ class Machine:
 
     def after(self, seconds, action, *arguments):
         self._clock.after(seconds, lambda: self.run(action, *arguments, is_timer=True))
+
+    def seconds_to_send(self, size):
+        """Queues bytes on the uplink. A message that fits in one packet does not wait."""
+        if self.bytes_a_second is None or size <= _PACKET_BYTES:
+            return 0.0
+        self._uplink_free_at = max(self._uplink_free_at, self._clock.now) + size / self.bytes_a_second
+        return self._uplink_free_at - self._clock.now
 
     def freeze(self):
         self._backlog = self._backlog or []
@@ -92,6 +102,7 @@ class Socket:
         self.on_message = self.on_closed = ignore
         self.is_open = True
         self.connecting = False
+        self._is_stranded = False
         self._network = network
         self._in_flight = deque()
 
@@ -125,8 +136,12 @@ class Socket:
         """Each end loses what it had in flight, and then sees the connection close."""
         for end in () if self.connecting else (self, self.other):
             end._in_flight.clear()
-            end.is_open = True
+            end.is_open, end._is_stranded = True, False
             end.close()
+
+    def strand(self):
+        """Nothing passes until it is reset, and neither end is told."""
+        self._is_stranded = self.other._is_stranded = not self.connecting
 
     def flush(self):
         network, target = self._network, self.other.machine
@@ -147,7 +162,9 @@ class Socket:
 
     def _is_blocked(self):
         route = self.machine, self.other.machine
-        return not self._network.can_dial(*route) if self.connecting else route in self._network.cuts
+        if self.connecting:
+            return not self._network.can_dial(*route)
+        return self._is_stranded or route in self._network.cuts
 
     def _receive(self, message):
         if message is not _CLOSED:

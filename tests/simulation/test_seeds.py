@@ -1,4 +1,4 @@
-"""Hundreds of seeds, and proof that seeds can fail."""
+"""Hundreds of seeds, and proof that the seeds of nodes can fail."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ from tests.simulation.guarantees import Violation
 from tests.simulation.seeds import failure_of
 from tests.simulation.world import World
 
-SEEDS = 200
+SEEDS = 300
 BATCH = 20
 MOST_SEEDS_TO_FIND_A_BUG = 500
 
@@ -36,9 +36,10 @@ def run_python(*arguments, hash_seed="0"):
 
 
 def test_a_seed_tells_the_same_story_in_any_process():
-    script = "from tests.simulation.__main__ import replay\nfor seed in range(4): replay(seed, traces_messages=True)"
+    script = "from tests.simulation.__main__ import replay\nfor seed in range(12): replay(seed, traces_messages=True)"
     one, other = (run_python("-c", script, hash_seed=hash_seed) for hash_seed in "12")
     assert "received round" in one
+    assert "Caught up from" in one
     assert one == other
 
 
@@ -46,7 +47,7 @@ def test_the_swarm_logic_runs_without_torch():
     assert run_python("-c", "import sys, tests.simulation.chaos; print('torch' in sys.modules)") == "False\n"
 
 
-def first_violation(every=1):
+def first_violation(every=2):
     """Empty if no seed finds the bug."""
     failures = (failure_of(seed) for seed in range(0, every * MOST_SEEDS_TO_FIND_A_BUG, every))
     return next((failure for failure in failures if failure and "Violation" in failure), "")
@@ -69,7 +70,7 @@ def test_catches_a_new_leader_that_aborts_what_it_inherits(monkeypatch):
         return found
 
     monkeypatch.setattr(Attempts, "_verdict", abort_adopted)
-    assert first_violation(every=4)  # the stories of recovery
+    assert first_violation(every=8)  # the stories of recovery
 
 
 def deliver_a_deposed_leaders_plan(world):
@@ -113,8 +114,8 @@ def test_catches_a_new_leader_that_writes_off_the_living(monkeypatch):
 def test_a_failure_says_how_to_replay_it(monkeypatch, capsys):
     monkeypatch.setattr(Attempts, "_survivors_have_staged", lambda *_: False)
 
-    assert "python -m tests.simulation --replay 4" in failure_of(4)
-    assert replay(4, traces_messages=False) == 1
+    assert "python -m tests.simulation --replay 8" in failure_of(8)
+    assert replay(8, traces_messages=False) == 1
     printed = capsys.readouterr().out
     assert "Leading, in term 1" in printed
     assert "a result for every trainer" in printed

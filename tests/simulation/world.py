@@ -1,16 +1,19 @@
-"""A simulated swarm: its machines, the faults that can befall them, and the transcript of what happened."""
+"""A simulated swarm of real nodes, with everything around them restated.
+
+Its moments, for `at_next`, are the kind of a control message being sent, "exchange", "staged", "commit", "abort" and
+"between phases".
+"""
 
 import dataclasses
 import itertools
 from dataclasses import dataclass, field
-from random import Random
 
 from averager.identity import name_prefix
 from averager.swarm.roles.leader import Leader
 from averager.v1 import swarm_pb2 as pb
-from tests.simulation.clock import Clock
+from tests.simulation.environment import Environment
 from tests.simulation.guarantees import Guarantees, require
-from tests.simulation.network import Machine, Network, unchanged
+from tests.simulation.network import unchanged
 from tests.simulation.peer import Peer
 from tests.simulation.trainer import Habits, Trainer
 
@@ -30,20 +33,15 @@ class Setup:
     trainers: list = field(default_factory=list)
 
 
-class World:
-    peer_type, network_type = Peer, Network
+class World(Environment):
+    peer_type = Peer
 
     def __init__(self, seed=0, *, traces_messages=False):
-        self.random = Random(seed)
-        self.clock = Clock()
-        self.network = self.network_type(self.clock, self.random)
+        super().__init__(seed, traces_messages=traces_messages)
         self.guarantees = Guarantees()
-        self.traces_messages = traces_messages
         self.setups = {}  # by machine
         self.peers = {}  # all that ever ran, by id
         self.trainers = {}  # likewise
-        self._lines = []
-        self._traps = {}
         self._trainer_numbers = itertools.count(1)
 
     # Building.
@@ -62,8 +60,7 @@ class World:
         **link,
     ):
         """A machine that is not started yet. `join` holds machines' names."""
-        machine = Machine(self.clock, name, **link)
-        self.network.machines[machine.address] = machine
+        machine = self.add_machine(name, **link)
         addresses = [f"{other}:7700" for other in join]
         habits = [Habits()] if habits is None else habits
         self.setups[machine] = Setup(
@@ -124,56 +121,23 @@ class World:
 
     def freeze(self, machine):
         if self.is_up(machine):
-            self.log(machine.name, "FREEZES")
             self.guarantees.separate(machine, [other for other in self.setups if other is not machine])
-            machine.freeze()
-
-    def thaw(self, machine):
-        if machine.is_frozen:
-            self.log(machine.name, "WAKES")
-            machine.thaw(timers_first=self.random.random() < 0.5)
+            super().freeze(machine)
 
     def cut(self, sources, targets, *, one_way=False):
-        """Returns what to pass to `mend`."""
-        self.log("network", f"CUT {_names(sources)} {'→' if one_way else '↔'} {_names(targets)}")
-        routes = set(itertools.product(sources, targets))
-        routes |= set() if one_way else set(itertools.product(targets, sources))
-        self.network.cuts |= routes
         for source in sources:
             self.guarantees.separate(source, targets)
-        return routes
+        return super().cut(sources, targets, one_way=one_way)
 
-    def isolate(self, *machines):
-        return self.cut(machines, [other for other in self.setups if other not in machines])
-
-    def mend(self, routes=None):
-        self.log("network", "MENDS every cut" if routes is None else "MENDS a cut")
-        self.network.cuts = set() if routes is None else self.network.cuts - routes
-        self.network.retransmit()
-
-    def at_next(self, moment, action):
-        """Calls `action(machine)` just after some machine next reaches a moment of the protocol.
-
-        A moment is the kind of a control message being sent, "exchange", "staged", "commit", "abort" or
-        "between phases".
-        """
-        self._traps.setdefault(moment, []).append(action)
-
-    def reach(self, moment, machine):
-        for action in self._traps.pop(moment, ()):
-            self.clock.after(0, action, machine)
+    def reset(self, socket):
+        self.guarantees.separate(socket.machine, [socket.other.machine])
+        super().reset(socket)
 
     def on_refusal(self, sender, error):
         require(sender.garble is not unchanged, f"a message from {sender.name} was refused: {error}")
         self.log(sender.name, f"IS HUNG UP ON: {error}")
 
-    # Running and looking.
-
-    def run(self, seconds):
-        self.clock.run_until(lambda: False, seconds)
-
-    def expect(self, what, condition, *, within):
-        require(self.clock.run_until(condition, within), f"expected within {within:.3g} s: {what}")
+    # Looking.
 
     def is_up(self, machine):
         peer = self.setups[machine].peer
@@ -199,17 +163,6 @@ class World:
         everyone, leaders = {node.peers.me.id for node in nodes}, {node.leadership.leader.id for node in nodes}
         return len(leaders) == 1 and all(node.peers.roster.keys() == everyone for node in nodes)
 
-    def log(self, who, text):
-        self._lines.append((self.clock.now, who, text))
-
-    @property
-    def transcript(self):
-        return "\n".join(f"{now:8.3f}  {who:<8}{text}" for now, who, text in self._lines)
-
 
 def _on_invite(member_id, invite):
     return f"{member_id}@{invite}" if invite else member_id
-
-
-def _names(machines):
-    return ",".join(machine.name for machine in machines)
