@@ -62,6 +62,10 @@ class DonorFailed(ProtocolError):
     """A donor could not send its replica, and has said why."""
 
 
+class Unsendable(DonorFailed):
+    """A donor's optimizer has state that no snapshot can hold."""
+
+
 class StartAgain(AveragerError):
     """Too few trainers of a round's first phase are left for the next. The client handles this itself."""
 

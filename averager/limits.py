@@ -21,6 +21,7 @@ REVOCATIONS = 4096
 
 # Of one round.
 REDUCERS = 16  # so that streams grow with n, not n²
+TABLES = 2048  # that the leader asks a trainer to add to a step
 PROPOSALS = 16  # versions of a step's metadata
 PROPOSAL_BYTES = 2 * 2**20  # of them all
 

@@ -116,8 +116,11 @@ class Reader:
         self._blobs: list[Blob] = []
         self.size_bytes = self.read_bytes = 0  # of the document being read
 
-    def read(self) -> Any:
-        """Returns a tree only once it is whole and matches its hash. Byte strings come back as `bytearray`."""
+    def read(self, preview: Callable[[Any], None] = lambda _: None) -> Any:
+        """Returns a tree only once it is whole and matches its hash. Byte strings come back as `bytearray`.
+
+        `preview` sees the tree before its tensors have values, and may raise to save reading them.
+        """
         self._digest, self._blobs, self.size_bytes, self.read_bytes = hashlib.sha256(), [], 0, 0
         length = int.from_bytes(self._take(8), "little")
         if length > _LONGEST_HEADER:
@@ -130,6 +133,7 @@ class Reader:
         except (ValueError, TypeError, KeyError, RecursionError, RuntimeError, OverflowError) as error:
             raise ProtocolError(f"a document's header is malformed: {error}") from None
         blobs, self._blobs = self._blobs, []
+        preview(tree)
         for blob in blobs:
             self._fill(memoryview(blob) if isinstance(blob, bytearray) else _flat_bytes(blob).numpy().data)
         if self._digest.digest() != self._take(32):

@@ -15,6 +15,7 @@ import torch
 
 from averager.compression.compressors.base import Named, Payload, shapes_of
 from averager.compression.finite import require_finite
+from averager.errors import MismatchError
 from averager.replica.buffers import Buffers
 from averager.replica.documents import Document, plain_copy, plain_part
 from averager.replica.inner import InnerOptimizer
@@ -60,8 +61,9 @@ class Replica(abc.ABC):
         metadata, unused = step.metadata, mean.names_in(step.plan.step.unused)
         self.inner.require_same_groups(metadata.group_digests, "the run")
         gap = distance(metadata.sketch, sketch(self.shared_weights.values())) if metadata.sketch else 0.0
-        self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
         self.buffers.apply(mean.exact, unused, metadata.counters)
+        self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
+        self.buffers.settle()  # an optimizer's hook may have changed them, and then has on every replica
         self.history = history_after(step.plan)
         if gap <= DRIFT or not math.isfinite(metadata.sketch[0]):
             return True
@@ -87,8 +89,10 @@ class Replica(abc.ABC):
     def check(self, snapshot: Mapping[str, Any]) -> pb.History:
         """Raises for anything that would stop `restore` halfway."""
         require_same_model(shapes_of(snapshot["weights"]), shapes_of(self.shared_weights))
+        if bool(snapshot["outer"]) != bool(self.outer_state):
+            raise MismatchError("The state is for the other one of SwarmOptimizer and DiLoCo.")
         require_same_model(shapes_of(snapshot["outer"]), shapes_of(self.outer_state))
-        shapes_of(snapshot["buffers"])
+        self.buffers.check(snapshot["buffers"])
         self.inner.check(snapshot["inner"])
         history = snapshot["history"]
         return pb.History(samples=history["samples"], step=history["step"], id=bytes.fromhex(history["id"]))

@@ -92,6 +92,7 @@ class Step(google.protobuf.message.Message):
     NOTE_FIELD_NUMBER: builtins.int
     UNUSED_FIELD_NUMBER: builtins.int
     PROPOSALS_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
     @property
     def history(self) -> global___History:
         """The history before the step."""
@@ -102,6 +103,9 @@ class Step(google.protobuf.message.Message):
     @property
     def proposals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proposal]:
         """In a plan, if the offers' metadata differ: the trainers choose among these. Needs the feature "metadata-vote"."""
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The CRC-32 of the name of each table that the step averages. Needs the feature "changing-tables"."""
     def __init__(
         self,
         *,
@@ -109,9 +113,10 @@ class Step(google.protobuf.message.Message):
         note: builtins.bytes = ...,
         unused: builtins.bytes = ...,
         proposals: collections.abc.Iterable[global___Proposal] | None = ...,
+        tables: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["history", b"history", "note", b"note", "proposals", b"proposals", "unused", b"unused"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["history", b"history", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
 
 global___Step = Step
 
@@ -175,6 +180,8 @@ class Tally(google.protobuf.message.Message):
     HEAD_FIELD_NUMBER: builtins.int
     DONORS_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    RIVAL_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Of the advertisement."""
     history_id: builtins.bytes
@@ -189,6 +196,12 @@ class Tally(google.protobuf.message.Message):
         """Set if the trainer is behind: a few that it can catch up from, the best first."""
     refusal: builtins.str
     """Set if the trainer has no place in its run: why, in words."""
+    @property
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Tables that other offers carry and this trainer's lacks. It is refused as behind, and offers again with them."""
+    @property
+    def rival(self) -> global___Rival:
+        """Set if another lineage of the run has come further than this trainer's."""
     def __init__(
         self,
         *,
@@ -198,11 +211,36 @@ class Tally(google.protobuf.message.Message):
         head: global___History | None = ...,
         donors: collections.abc.Iterable[global___Donor] | None = ...,
         refusal: builtins.str = ...,
+        tables: collections.abc.Iterable[builtins.int] | None = ...,
+        rival: global___Rival | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "refusal", b"refusal", "serial", b"serial"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["head", b"head", "rival", b"rival"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "refusal", b"refusal", "rival", b"rival", "serial", b"serial", "tables", b"tables"]) -> None: ...
 
 global___Tally = Tally
+
+@typing_extensions.final
+class Rival(google.protobuf.message.Message):
+    """The lineage of a run that has come furthest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LINEAGE_FIELD_NUMBER: builtins.int
+    DONORS_FIELD_NUMBER: builtins.int
+    lineage: builtins.bytes
+    """As in Training."""
+    @property
+    def donors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Donor]:
+        """A few trainers at its head."""
+    def __init__(
+        self,
+        *,
+        lineage: builtins.bytes = ...,
+        donors: collections.abc.Iterable[global___Donor] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "lineage", b"lineage"]) -> None: ...
+
+global___Rival = Rival
 
 @typing_extensions.final
 class Wish(google.protobuf.message.Message):

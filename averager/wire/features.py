@@ -13,10 +13,11 @@ from averager.wire.greetings import describe
 
 ACKNOWLEDGE = "acknowledge"  # a server frees a mean once its trainer says that it has arrived
 METADATA_VOTE = "metadata-vote"  # trainers choose a step's metadata themselves, among the plan's proposals
+CHANGING_TABLES = "changing-tables"  # a step averages the buffers of any shape that its trainers have changed
 
 
 def own_features() -> list[str]:
-    return sorted({ACKNOWLEDGE, METADATA_VOTE, *_features_of(FORMATS)})
+    return sorted({ACKNOWLEDGE, CHANGING_TABLES, METADATA_VOTE, *_features_of(FORMATS)})
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:
@@ -28,7 +29,7 @@ def needed_by(message: pb.Offer | pb.Plan) -> set[str]:
         dtypes = set() if message.state == pb.OFFER_STATE_SKIPPING else {message.wire_dtype}
         enums.append((pb.OfferState, message.state))
     unknown = {f"{enum.DESCRIPTOR.name} {n}" for enum, n in enums if n not in enum.DESCRIPTOR.values_by_number}
-    return unknown | _features_of(dtypes)
+    return unknown | _features_of(dtypes) | ({CHANGING_TABLES} if message.step.tables else set())
 
 
 def lack_of(needed: set[str], member: pb.PeerInfo | pb.Trainer) -> str | None:

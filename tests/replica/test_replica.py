@@ -1,5 +1,7 @@
 """A replica that is built from plain tensors, with no model and no network, follows a run's steps."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ def bare_replica(kind, snapshot):
     weights = Weights({name: torch.nn.Parameter(torch.empty_like(t)) for name, t in snapshot["weights"].items()})
     buffers = {name: torch.zeros_like(tensor) for name, tensor in snapshot["buffers"].items()}
     wrapped = WrappedOptimizers([adamw(weights.parameters.values())], [])
-    replica = kind(weights, Buffers(buffers.copy), InnerOptimizer(wrapped, weights))
+    replica = kind(weights, Buffers(SimpleNamespace(read=buffers.copy, frozen=set())), InnerOptimizer(wrapped, weights))
     replica.restore(snapshot)
     return replica
 
@@ -35,9 +37,9 @@ def test_a_snapshot_and_the_steps_since_give_the_trainers_state(swarm, wrapper, 
     train([learner], 3, first=1)
 
     for step in learner.optimizer._started[1]._journal.after(replica.history.id):
-        mean = Payload(float32_zeros(replica.shared_weights), replica.buffers.statistics())
+        mean = Payload(float32_zeros(replica.shared_weights), replica.buffers.to_average(step.plan.step.tables))
         compressor = parse_compression(compression).compressor(mean)
-        compressor.expand(CommittedStep.from_tree(step.as_tree(), compressor.lengths()).means, mean)
+        compressor.expand(CommittedStep.from_tree(step.as_tree(), lambda _, own=compressor: own.lengths()).means, mean)
         with torch.no_grad():
             assert replica.apply(step, mean)
 

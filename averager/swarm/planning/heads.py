@@ -1,7 +1,7 @@
 """The leader's one rule for optimizers. It compares histories, and relays the rest of a step unread.
 
 The history with the most samples is the head, and on a tie the longest-standing trainer's. Only trainers at the head
-are averaged, and the rest catch up to it.
+are averaged, and the rest catch up to it. A step carries every table that any of its offers does.
 """
 
 import functools
@@ -9,6 +9,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
+from averager import limits
 from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.wire import pb
 from averager.wire.greetings import is_dialable
@@ -20,6 +21,7 @@ def combine_steps(steps: Sequence[pb.Step]) -> pb.Step:
     """Takes the trainers' steps in order of precedence. Differing metadata become proposals, in that order."""
     unused = functools.reduce(operator.and_, (int.from_bytes(step.unused, "little") for step in steps))
     combined = pb.Step(history=steps[0].history, unused=unused.to_bytes(len(steps[0].unused), "little"))
+    combined.tables.extend(steps[0].tables)
     votes = Counter(step.note for step in steps)
     if len(votes) == 1:
         combined.note = steps[0].note
@@ -34,16 +36,30 @@ def find_heads(run: Run) -> None:
     for entry in run.entries:
         if entry.trainer.training.lineage:  # a step that comes without one is refused, and its trainer then advertises
             lineages.setdefault(entry.trainer.training.lineage, []).append(entry)
-    for entries in lineages.values():
-        _find_head(entries, run.min_trainers)
+    at_heads = [_mark_head(entries) for entries in lineages.values()]
+    furthest = max(at_heads, key=lambda at_head: _samples(at_head[0]), default=[])
+    for entries, at_head in zip(lineages.values(), at_heads, strict=True):
+        rivals = furthest if _samples(furthest[0]) > _samples(at_head[0]) else []
+        _write_statuses(entries, at_head, rivals, run.min_trainers)
 
 
-def _find_head(entries: list[TrainerEntry], min_trainers: int) -> None:
-    head = max((entry.trainer.training.history for entry in entries), key=lambda history: history.samples)
+def must_offer_again(entry: TrainerEntry) -> bool:
+    """Whether its offer cannot be part of the next step as it is."""
+    return not entry.at_head or bool(entry.standing.tally.tables)
+
+
+def _mark_head(entries: list[TrainerEntry]) -> list[TrainerEntry]:
+    head = max(entries, key=_samples).trainer.training.history
     for entry in entries:
         entry.at_head = entry.trainer.training.history.id == head.id
-    at_head = [entry for entry in entries if entry.at_head]
-    due = _is_due(at_head, min_trainers)
+    return [entry for entry in entries if entry.at_head]
+
+
+def _write_statuses(
+    entries: list[TrainerEntry], at_head: list[TrainerEntry], rivals: list[TrainerEntry], min_trainers: int
+) -> None:
+    head, due = max(entries, key=_samples).trainer.training.history, _is_due(at_head, min_trainers)
+    tables = sorted(set().union(*map(_tables, at_head)))[: limits.TABLES]
     for entry in entries:
         if any(offer.state == pb.OFFER_STATE_PLANNED for offer in _step_offers(entry)):
             continue  # its verdict is on the way, so it only seems to be behind
@@ -52,6 +68,11 @@ def _find_head(entries: list[TrainerEntry], min_trainers: int) -> None:
         if not entry.at_head:
             status.head.CopyFrom(head)
             status.donors.extend(_donors(entry, at_head))
+        elif tables:
+            status.tables.extend(sorted(set(tables) - _tables(entry)))
+        if rivals:
+            status.rival.lineage = rivals[0].trainer.training.lineage
+            status.rival.donors.extend(_donors(entry, rivals))
         entry.standing.tally.CopyFrom(status)
 
 
@@ -70,6 +91,14 @@ def _donors(asker: TrainerEntry, at_head: list[TrainerEntry]) -> list[pb.Donor]:
         key=lambda entry: (entry.host is not asker.host, not is_dialable(entry.host.info)),
     )
     return [pb.Donor(trainer=entry.id, name=entry.name, peer=entry.host.info.id) for entry in nearest[:_DONORS_NAMED]]
+
+
+def _samples(entry: TrainerEntry) -> int:
+    return entry.trainer.training.history.samples
+
+
+def _tables(entry: TrainerEntry) -> set[int]:
+    return {table for offer in _step_offers(entry) for table in offer.step.tables}
 
 
 def _step_offers(entry: TrainerEntry) -> list[pb.Offer]:

@@ -18,6 +18,7 @@ from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.swarm.planning.attempts import Attempt, Attempts
 from averager.swarm.planning.attendance import Attendance
 from averager.swarm.planning.countdowns import Countdowns
+from averager.swarm.planning.heads import must_offer_again
 from averager.swarm.planning.mismatch import Mismatches, Signature, group_by_shapes, signature
 from averager.swarm.planning.plan_builder import PlanBuilder
 from averager.swarm.planning.readiness import Readiness, names_of
@@ -181,7 +182,7 @@ class Scheduler:
 
     def _is_stale(self, entry: TrainerEntry, offer: pb.Offer) -> bool:
         """An optimizer that lost a step's mean can replay it or, if nobody has it, offer its work anew."""
-        return not entry.at_head or self._ledger.has_counted(entry.id, self._key, offer.serial)
+        return must_offer_again(entry) or self._ledger.has_counted(entry.id, self._key, offer.serial)
 
     def _has_weight(self, entries: list[TrainerEntry]) -> bool:
         return any(self._builder.weight(entry.offers[self._key]) for entry in entries)

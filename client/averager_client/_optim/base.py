@@ -23,10 +23,14 @@ from averager_client._optim.arguments import (
     require_instance,
     wrap,
 )
+from averager_client._optim.catch_up.download import checking
+from averager_client._optim.catch_up.rivals import fetch_snapshot, find_rival
 from averager_client._optim.facade import OptimizerFacade
 from averager_client._optim.state.buffers import InitialBuffers
+from averager_client._optim.state.lazy import lazy_among, require_fit, shaped_like
 from averager_client._optim.state.names import with_plain_names
-from averager_client._optim.state.parameters import split_parameters
+from averager_client._optim.state.outside import in_this_process
+from averager_client._optim.state.parameters import Parameters, split_parameters
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
 from averager_client._rounds import checkpoint
@@ -61,13 +65,14 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         for layer in wrapped.layers:
             if isinstance(layer.optimizer, SwarmWrapper):
                 raise ConfigError(f"{type(layer.optimizer).__name__} cannot be the inner optimizer.")
-        split_parameters(model, wrapped)
+        _, frozen = split_parameters(model, wrapped)
         self._batch_size = parse_count(batch_size, "batch_size", LARGEST_BATCH)
         super().__init__(wrapped)
         self._model = model
         self._kind = type(self).__name__
         self._terms = terms
-        self._initial_buffers = InitialBuffers(model)
+        self._initial_buffers = InitialBuffers(model, frozen)
+        in_this_process.add(wrapped)
         self._target = target_batch_size
         self._trainer = averager._trainer
         self._key = KeyState(self._trainer.compression)
@@ -119,7 +124,8 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def sync(self) -> None:
         """Catches up with the run now, without contributing."""
         with self._in_train_mode():
-            self._start()[1].catch_up(returning=False)
+            if self._started or not lazy_among(trainable := self._trainable()) or self._start_from_run(trainable):
+                self._start()[1].sync()
 
     @torch.inference_mode(False)
     def train(self) -> None:
@@ -166,8 +172,11 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         if state.get("kind") != self._kind:
             raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {self._kind}.")
         compressor_states = checkpoint.load_states(state.get("compressor"), self._trainer.compression.rank)
-        work = self._new_work()
-        shared, own = _checked_parts(state, work)
+        with ExitStack() as shaping:
+            with checkpoint.reading():
+                shaping.enter_context(shaped_like(self._trainable(), state["shared"]["weights"]))
+            work = self._new_work()
+            shared, own = _checked_parts(state, work)
         self._stop()
         self._started = None
         with work.changing():
@@ -195,7 +204,7 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._require_usable()
         if self._started is None:
             work = self._new_work()
-            work.replica.buffers.count_from(self._initial_buffers.values())
+            self._initial_buffers.make_start_of(work.replica.buffers)
             with work.changing():
                 work.replica.inner.enter_train_mode()
             work.replica.start_history()
@@ -203,8 +212,28 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._started[0].fixed_parameters.check()
         return self._started
 
+    def _start_from_run(self, trainable: Parameters) -> bool:
+        """For lazy parameters before their first forward pass. Returns false if the run has no step to give."""
+        self._require_usable()
+        if not (rival := find_rival(self._trainer)).donors:
+            return False
+        snapshot = fetch_snapshot(self._trainer, rival, lambda snapshot: require_fit(trainable, snapshot["weights"]))
+        with shaped_like(trainable, snapshot["weights"]):
+            work = self._new_work()
+            with checking():
+                work.replica.check(snapshot)
+        with work.changing():
+            work.replica.restore(snapshot)
+            work.forget()
+        self._launch(work)
+        return True
+
+    def _trainable(self) -> Parameters:
+        return split_parameters(self._model, self._wrapped)[0]
+
     def _launch(self, work: W) -> tuple[W, Stepper]:
         terms = f"{self._terms} around {work.replica.inner.describe()}"
+        self._initial_buffers.release()
         self._started = work, Stepper(self._trainer, work, self._key, terms, self._target, self._settings)
         self._started[1].publish(confirm=False)
         return self._started

@@ -9,22 +9,23 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import torch
 
-from averager.compression.compressors.base import Payload
+from averager.compression.compressors.base import Named, Payload
 from averager.errors import Behind, DonorFailed, MismatchError, NonFiniteError, NoWeight, PeerError, ProtocolError
 from averager.replica.journal import Journal
 from averager.replica.replica import Replica, Tree, require_no_nan
 from averager.replica.steps import CommittedStep
-from averager.text import sentence
 from averager.wire import pb
+from averager.wire.manifests import digest_of
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
 from averager_client._optim.catch_up.donor import DonorService
-from averager_client._optim.catch_up.download import Download
+from averager_client._optim.catch_up.download import Download, checking, giving_up
+from averager_client._optim.catch_up.rivals import fetch_snapshot
 from averager_client._optim.work import Work
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 from averager_client._rounds.inputs import SOURCE_DTYPES
@@ -51,9 +52,8 @@ class Stepper:
         self._terms, self._target, self._settings = terms, target, settings
         self._journal = Journal()
         self._returning = False
-        key.describe(payload := work.contribution(), trainer.compression.compressor(payload))
-        lineage = f"{key.digest.hex()} {trainer.compression.rank} {trainer.reduction} {terms}"
-        self._lineage = hashlib.blake2b(lineage.encode()).digest()[:16]
+        key.describe(payload := work.payload(()), trainer.compression.compressor(payload))  # refuses too large a model
+        self._lineage = self._lineage_with(payload.exact)
         state_bytes = sum(t.nbytes for t in (*work.pending.values(), *work.replica.buffers.current().values()))
         self._largest_bytes = _LARGEST_SNAPSHOT_MODELS * state_bytes + _LARGEST_SNAPSHOT_EXTRA_BYTES
         dtypes = {parameter.dtype for parameter in work.replica.weights.parameters.values()}
@@ -62,21 +62,33 @@ class Stepper:
         self._errands, self._serving = donor.errands, background.run(donor.start())
 
     def stop(self) -> None:
+        self._trainer.former_lineages.add(self._lineage)
         background.soon(self._serving.cancel)
 
     def publish(self, *, confirm: bool) -> pb.HeadStatus:
         self._errands.attend()
         trainer, history = self._trainer, self._replica.history
+        if not history.step:  # the first forward pass may have sized some buffers
+            self._update_lineage()
         training = pb.Training(serial=next(trainer.serials), lineage=self._lineage, history=history)
         training.accumulated, training.target_batch_size = self._work.samples, self._target
         training.returning = self._returning
         self._show_step()
-        return trainer.link.publish(training, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=confirm)
+        status = trainer.link.publish(training, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=confirm)
+        self._work.expected_tables.update(status.tables)
+        return status
+
+    def sync(self) -> None:
+        self.catch_up(returning=False)
+        if self._join_rival():
+            self.catch_up(returning=False)
 
     def begin(self, in_flight: ExitStack) -> tuple[Round, Payload]:
         """Offers this trainer's work for the next step, and waits for nobody. Closing `in_flight` withdraws it."""
         self._errands.attend()
         trainer, work = self._trainer, self._work
+        if self._update_lineage():
+            self.publish(confirm=False)
         with work.changing():
             step = work.propose(payload := work.contribution(), self._settings(work.replica))
         offer = pb.Offer(key=OPTIMIZER_KEY, weight=work.samples, terms=self._terms, step=step)
@@ -106,6 +118,11 @@ class Stepper:
                     self._key.unsettled = None
                 if after_catching_up or is_step_undone:
                     continue
+            except MismatchError:
+                with suppress(MismatchError, PeerError):  # the leader's reason names the difference better
+                    if self._join_rival():
+                        continue
+                raise
             except NonFiniteError as error:
                 logger.warning("This trainer's work since the last step is dropped: %s", error)
                 with self._work.changing():
@@ -130,13 +147,12 @@ class Stepper:
             request = pb.StateRequest(donor=donor, since=replica.history, head=status.head, via_leader=via_leader)
             try:
                 self._fetch(request, returning=returning)
-            except ProtocolError as error:
+            except (ProtocolError, MismatchError) as error:
                 failures[donor.trainer] += 1
-                reason = f"catching up from {donor.name!r} failed: {error}"
-                if isinstance(error, DonorFailed) and failures[donor.trainer] >= _TRIES_A_DONOR:
-                    raise PeerError(sentence(reason)) from None  # it is the donor with the fewest failures
+                if isinstance(error, DonorFailed | MismatchError) and failures[donor.trainer] >= _TRIES_A_DONOR:
+                    raise giving_up(donor, error) from None  # it is the donor with the fewest failures
                 deadline = deadline or Deadline(self._trainer.timeout_seconds)
-                self._pause_after(reason, failures.total(), deadline)
+                self._pause_after(f"catching up from {donor.name!r} failed: {error}", failures.total(), deadline)
                 continue
             deadline = None
             logger.info("Caught up from %r, to step %d.", donor.name, replica.history.step)
@@ -149,7 +165,39 @@ class Stepper:
                 "If that keeps happening, raise `patience` or use smaller batches."
             )
 
+    def _join_rival(self) -> bool:
+        """Takes on the state and the late shapes of a lineage that has come further, if there is one."""
+        rival = self.publish(confirm=True).rival
+        if not rival.donors or rival.lineage in self._trainer.former_lineages:  # it has left those on purpose
+            return False
+
+        def check(snapshot: Tree) -> None:
+            self._replica.check(snapshot)
+            if self._lineage_with(snapshot["buffers"]) != rival.lineage:
+                raise MismatchError(
+                    f"This trainer, a {self._terms}, does not fit its run. The parameters match, so the run has "
+                    "other buffers, or another target_batch_size, PowerSGD rank or reduction."
+                )
+
+        snapshot = fetch_snapshot(self._trainer, rival, check, self._largest_bytes)
+        with self._work.changing():
+            self._take_in({"snapshot": snapshot})
+        self.is_late = True
+        return True
+
+    def _lineage_with(self, buffers: Named) -> bytes:
+        """A digest of all that trainers must agree on. Tables are left out, since each step names its own."""
+        trainer, tensors = self._trainer, {**self._work.pending, **self._replica.buffers.statistics_among(buffers)}
+        digest = digest_of([pb.TensorSpec(name=name, shape=tensor.shape) for name, tensor in tensors.items()])
+        lineage = f"{digest.hex()} {trainer.compression.rank} {trainer.reduction} {self._terms}"
+        return hashlib.blake2b(lineage.encode()).digest()[:16]
+
+    def _update_lineage(self) -> bool:
+        before, self._lineage = self._lineage, self._lineage_with(self._replica.buffers.current())
+        return self._lineage != before
+
     def _apply(self, step: CommittedStep, mean: Payload) -> bool:
+        shapes = self._replica.buffers.shapes
         try:
             in_step = self._work.apply(step, mean)
         except Exception:  # the inner optimizer has failed halfway, so this is no longer the run's state
@@ -157,7 +205,7 @@ class Stepper:
             self._work.forget()
             self._journal.clear()
             raise
-        if in_step:
+        if in_step and shapes == self._replica.buffers.shapes:  # only a snapshot can give others new shapes
             self._journal.append(step)
         else:
             self._journal.clear()
@@ -166,7 +214,7 @@ class Stepper:
 
     def _fetch(self, request: pb.StateRequest, *, returning: bool) -> None:
         replica = self._replica
-        with closing(Download(self._trainer, request, self._largest_bytes)) as download:
+        with closing(Download(self._trainer, request, self._largest_bytes, replica.check)) as download:
             for document in download.documents():
                 with self._work.changing():
                     if not self._take_in(document):
@@ -183,26 +231,27 @@ class Stepper:
 
     def _take_in(self, document: dict[str, Any]) -> bool:
         work, compression = self._work, self._trainer.compression
-        try:
+        with checking():
             if "snapshot" in document:
-                self._replica.check(document["snapshot"])
                 require_no_nan(document["snapshot"])
             else:
-                step = CommittedStep.from_tree(document["step"], compression.compressor(work.contribution()).lengths())
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, MismatchError) as error:
-            raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
+                step = CommittedStep.from_tree(document["step"], self._lengths_for)
         if "snapshot" in document:
             work.adopt(document["snapshot"])
             self._key.clear_errors()  # they are gradients of the history that it has left
+            self._update_lineage()
             self._journal.clear()
             return True
         if step.plan.step.history.id != self._replica.history.id:
             return False
         work.forget()
-        mean = work.contribution()
+        mean = work.payload(step.plan.step.tables)
         with torch.inference_mode():
             compression.compressor(mean).expand(step.means, mean)
         return self._apply(step, mean)
+
+    def _lengths_for(self, step: pb.Step) -> list[int]:
+        return self._trainer.compression.compressor(self._work.payload(step.tables)).lengths()
 
     def _pause_after(self, reason: str, failures: int, deadline: Deadline) -> None:
         if failures.bit_count() == 1:  # at each power of two

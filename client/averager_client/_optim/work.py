@@ -4,13 +4,14 @@ import abc
 import functools
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from averager.compression.compressors.base import Named, Payload
+from averager.replica.buffers import Buffers
 from averager.replica.documents import plain_copy
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.replica import Replica, Tree, copy_into
@@ -20,7 +21,8 @@ from averager.replica.weights import Weights, float32_zeros
 from averager.wire import pb
 from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
-from averager_client._optim.state.buffers import buffers_of
+from averager_client._optim.state.buffers import ModuleSlots
+from averager_client._optim.state.outside import OutsideState, not_of_other_runs
 from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
 
 logger = logging.getLogger("averager")
@@ -37,11 +39,15 @@ class Work(abc.ABC):
         trainable, self._frozen = split_parameters(model, wrapped)
         require_values(trainable)
         weights = Weights(trainable)
-        self.replica = self.replica_type(weights, buffers_of(model), InnerOptimizer(wrapped, weights))
+        frozen = not_of_other_runs(self._frozen, wrapped)
+        buffers = Buffers(ModuleSlots(model, frozen))
+        self.replica = self.replica_type(weights, buffers, InnerOptimizer(wrapped, weights))
+        self._outside = OutsideState(model, frozen)
         self.fixed_parameters = FixedParameters(wrapped, trainable, self._frozen)
         self.pending = float32_zeros(trainable)  # what is sent, and then the mean
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
+        self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
         self._has_warned_of_frozen = False
 
@@ -59,7 +65,12 @@ class Work(abc.ABC):
         return {name: p.grad for name, p in self.replica.weights.parameters.items() if p.grad is not None}
 
     def contribution(self) -> Payload:
-        return Payload(self.pending, self.replica.buffers.statistics())
+        buffers = self.replica.buffers
+        self._outside.check(changes := buffers.changes())
+        return self.payload(buffers.table_ids(changes) | self.expected_tables)
+
+    def payload(self, table_ids: Collection[int]) -> Payload:
+        return Payload(self.pending, self.replica.buffers.to_average(table_ids))
 
     def propose(self, payload: Payload, settings: Tree) -> pb.Step:
         replica, metadata = self.replica, StepMetadata(settings, self.replica.buffers.counters())
@@ -67,16 +78,18 @@ class Work(abc.ABC):
             metadata = metadata._replace(group_digests=replica.inner.group_digests)
         if replica.history.step % replica.steps_between_sketches == 0:
             metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen_sketch)
-        unused = (payload.tensors.keys() - self.used) | replica.buffers.unchanged()
-        return pb.Step(history=replica.history, note=metadata.encode(), unused=payload.bits_of(unused))
+        changes = replica.buffers.changes()
+        unused = payload.bits_of(payload.everything.keys() - self.used - changes.keys())
+        tables = sorted(replica.buffers.table_ids(changes) | self.expected_tables)
+        return pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=tables)
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
         """As `Replica.apply`, after which the work starts again from nothing."""
-        frozen = () if self._has_warned_of_frozen else step.metadata.frozen
-        if frozen and (gap := distance(frozen, self._frozen_sketch)) > _ROUNDING_16_BIT:
-            self._has_warned_of_frozen = True
-            advice = "They never travel, so check that every trainer loads the same base model."
-            logger.warning("This trainer's frozen weights differ from the run's by about %.0f%%. %s", 100 * gap, advice)
+        buffers, unchanged = self.replica.buffers, mean.names_in(step.plan.step.unused)
+        if self.samples:
+            buffers.require_integers_agree(mean.exact, unchanged)
+        self.expected_tables = buffers.table_ids(mean.exact.keys() - unchanged)
+        self._warn_if_frozen_differ(step.metadata.frozen)
         self.samples, self.used = 0, set()
         return self.replica.apply(step, mean)
 
@@ -86,7 +99,7 @@ class Work(abc.ABC):
 
     def adopt(self, snapshot: Mapping[str, Any]) -> None:
         """Restores the replica. The work survives only at the start of a run, from the same weights to rounding."""
-        replica, own_buffers = self.replica, self.replica.buffers.changes()
+        replica, own_buffers = self.replica, self.replica.buffers.own_work()
         is_start, own = not (replica.check(snapshot).samples or replica.history.samples), replica.shared_weights
         theirs = (snapshot["weights"][name] for name in own)
         survives = is_start and distance(sketch(theirs), sketch(own.values())) < _ROUNDING_16_BIT
@@ -97,13 +110,25 @@ class Work(abc.ABC):
             self.forget()
 
     def save(self) -> Tree:
-        buffers, tensors = plain_copy(self.replica.buffers.current()), plain_copy(self._tensors if self.samples else {})
+        buffers, tensors = plain_copy(self.replica.buffers.changes()), plain_copy(self._tensors if self.samples else {})
         return {"samples": self.samples, "used": sorted(self.used), "buffers": buffers, "tensors": tensors}
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.samples, self.used = saved["samples"], set(saved["used"])
         self.replica.buffers.write(saved["buffers"])
         copy_into(self._tensors, saved["tensors"])
+
+    def _warn_if_frozen_differ(self, theirs: Sequence[float]) -> None:
+        if (
+            not theirs
+            or self._has_warned_of_frozen
+            or not self._frozen.keys().isdisjoint(self.replica.buffers.last_step)
+        ):
+            return  # some that change are part of the replica, and the sketches were taken at different steps
+        if (gap := distance(theirs, self._frozen_sketch)) > _ROUNDING_16_BIT:
+            self._has_warned_of_frozen = True
+            advice = "They never travel, so check that every trainer loads the same base model."
+            logger.warning("This trainer's frozen weights differ from the run's by about %.0f%%. %s", 100 * gap, advice)
 
     @property
     def _tensors(self) -> Named:

@@ -93,6 +93,8 @@ def test_objects_in_the_state_train_but_are_never_dropped(swarm, caplog, inner):
     assert caplog.text.count("Projector, which cannot be saved or sent. Checkpoints and late joiners") == 1
     with pytest.raises(ConfigError, match=f"{inner.__name__} holds a value of type Projector"):
         learner.optimizer.state_dict()
+    with pytest.raises(ConfigError, match=f"{inner.__name__} holds a value of type Projector"):
+        alone(swarm, mlp(seed=1), inner).optimizer.sync()
 
 
 def test_an_optimizer_that_needs_a_closure_is_refused_before_it_moves_a_weight(swarm):

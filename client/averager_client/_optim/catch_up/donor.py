@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from averager.compression.devices import finish_all_streams, is_confined
-from averager.errors import report_crash
+from averager.errors import ConfigError, report_crash
 from averager.replica.documents import Document
 from averager.replica.journal import Journal
 from averager.replica.steps import CommittedStep
@@ -72,6 +72,9 @@ class DonorService:
         try:
             with suppress(_ReaderGone, _Stuck), self._journal.reading() as reader:
                 await self._send_all(request, pipe, reader)
+        except ConfigError as error:
+            with suppress(_ReaderGone):
+                await _send(pipe, Document({"failure": str(error), "unsendable": True}))
         except Exception as error:  # only the asker fails: this replica is intact, and may be the run's last
             with suppress(_ReaderGone):
                 await _send(pipe, Document({"failure": report_crash("sending the replica", error)}))

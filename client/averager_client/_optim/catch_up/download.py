@@ -3,12 +3,14 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from averager.errors import DonorFailed, ProtocolError
+from averager.errors import AveragerError, ConfigError, DonorFailed, MismatchError, PeerError, ProtocolError, Unsendable
 from averager.replica.documents import Reader
-from averager.text import printable
+from averager.replica.replica import Tree
+from averager.text import printable, sentence
 from averager.wire import pb
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
@@ -20,8 +22,27 @@ _PROGRESS_SECONDS = 3.0
 _LONGEST_CAUSE = 1000
 
 
+@contextmanager
+def checking() -> Iterator[None]:
+    """For code that reads a document, which may have any form."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
+
+
+def giving_up(donor: pb.Donor, error: AveragerError) -> AveragerError:
+    """The error for the caller, once no donor is worth asking again."""
+    kind = {Unsendable: ConfigError, MismatchError: MismatchError}.get(type(error), PeerError)
+    return kind(sentence(f"catching up from {donor.name!r} failed: {error}".rstrip(".")))
+
+
 class Download:
-    def __init__(self, trainer: TrainerContext, request: pb.StateRequest, largest_bytes: int) -> None:
+    def __init__(
+        self, trainer: TrainerContext, request: pb.StateRequest, largest_bytes: int, check: Callable[[Tree], object]
+    ) -> None:
+        """`check` sees a snapshot before its tensors have values, and raises `MismatchError` if it does not fit."""
+        self._check = check
         request.ticket = secrets.token_hex(16)
         self._donor = request.donor.name
         self._timeout_seconds = trainer.timeout_seconds
@@ -34,17 +55,23 @@ class Download:
     def documents(self) -> Iterator[dict[str, Any]]:
         """Each is whole and matches its hash. Raises `ProtocolError` if the answer breaks off."""
         while True:
-            document = self._reader.read()
+            document = self._reader.read(self._preview)
             if not isinstance(document, dict):
                 raise ProtocolError("a document is not a dictionary")
             if "failure" in document:
-                raise DonorFailed(printable(str(document["failure"])[:_LONGEST_CAUSE]))
+                cause = printable(str(document["failure"])[:_LONGEST_CAUSE])
+                raise Unsendable(cause) if document.get("unsendable") else DonorFailed(cause)
             if "end" in document:
                 return
             yield document
 
     def close(self) -> None:
         background.soon(self._pipe.close)
+
+    def _preview(self, document: Any) -> None:
+        if isinstance(document, dict) and "snapshot" in document:
+            with checking():
+                self._check(document["snapshot"])
 
     def _more(self) -> list[bytes]:
         pieces = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")

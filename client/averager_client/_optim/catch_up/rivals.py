@@ -1,0 +1,41 @@
+"""Joining a run that has come further under another lineage.
+
+A model with lazy tensors has other shapes until its first forward pass, so the leader cannot match it to its run.
+Only a snapshot tells such a model from one that really differs, and its header is enough for that.
+"""
+
+import itertools
+from collections.abc import Callable
+from contextlib import closing
+
+from averager import limits
+from averager.errors import ProtocolError
+from averager.replica.replica import Tree, require_no_nan
+from averager.wire import pb
+from averager_client._link.waiting import Deadline
+from averager_client._optim.catch_up.download import Download, checking, giving_up
+from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
+
+
+def find_rival(trainer: TrainerContext) -> pb.Rival:
+    """For a trainer whose parameters have no shapes yet, and so no lineage either."""
+    unknown = pb.Training(serial=next(trainer.serials))
+    return trainer.link.publish(unknown, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=True).rival
+
+
+def fetch_snapshot(
+    trainer: TrainerContext, rival: pb.Rival, check: Callable[[Tree], object], largest_bytes: int = 4 * limits.VALUES
+) -> Tree:
+    """The rival must have donors. `check` is as for `Download`."""
+    for via_leader, donor in itertools.product((False, True), rival.donors):
+        request = pb.StateRequest(donor=donor, via_leader=via_leader)
+        try:
+            with closing(Download(trainer, request, largest_bytes, check)) as download:
+                document = next(download.documents(), {})
+            with checking():
+                snapshot: Tree = document["snapshot"]
+                require_no_nan(snapshot)
+                return snapshot
+        except ProtocolError as error:
+            failure = giving_up(donor, error)
+    raise failure

@@ -1,0 +1,394 @@
+"""Buffers and frozen tensors that change follow one machine, or are refused by name."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
+
+from averager_client import ConfigError, DiLoCo, MismatchError, SwarmOptimizer
+from tests import hardware
+from tests.client.optim.learners import (
+    BATCH,
+    WIDTH,
+    Learner,
+    Loop,
+    adamw,
+    alone,
+    assert_follows,
+    assert_identical,
+    assert_same,
+    batch,
+    mlp,
+    seeded,
+    sgd,
+    step_together,
+    through_a_file,
+    train,
+)
+from tests.support import start, together
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.ao.quantization is deprecated", "ignore:Please use quant_min")
+
+every_batch_diloco = functools.partial(DiLoCo, local_steps=1, outer_lr=1.0, outer_momentum=0.0)
+
+
+class Remembering(nn.Module):
+    """Its output depends on `memory`, which `learn` then moves. Subclasses say what that is."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, 4)
+        self.make_memory()
+
+    def make_memory(self):
+        self.register_buffer("memory", torch.randn(2, 4))
+
+    def forward(self, inputs):
+        outputs = self.layer(inputs) + self.recall()
+        if self.training:
+            with torch.no_grad():
+                self.learn(inputs[:, :8].mean(dim=0).view(2, 4), inputs)
+        return outputs
+
+    def recall(self):
+        return self.memory.sum(dim=0)
+
+    def learn(self, seen, inputs):
+        self.memory.data.lerp_(seen, 0.3)  # through `.data`, which no version counter sees
+
+
+class Replacing(Remembering):
+    def learn(self, seen, inputs):
+        self.memory = self.memory.lerp(seen, 0.3)
+
+
+class InFrozenParameter(Remembering):
+    def make_memory(self):
+        self.memory = nn.Parameter(torch.randn(2, 4), requires_grad=False)
+
+
+class BesideByteMask(Remembering):
+    def make_memory(self):
+        super().make_memory()
+        self.register_buffer("mask", torch.ones(4, 4, dtype=torch.uint8))
+
+
+class SizedLate(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", torch.empty(0))
+
+    def learn(self, seen, inputs):
+        if not self.memory.numel():
+            self.memory.resize_(2, 4).zero_()
+        super().learn(seen, inputs)
+
+
+class MadeLate(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", None)
+
+    def recall(self):
+        return 0 if self.memory is None else self.memory.sum()
+
+    def learn(self, seen, inputs):
+        self.memory = seen[0] if self.memory is None else self.memory.lerp(seen[0], 0.3)
+
+
+class Masked(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", torch.tensor([0.0, -torch.inf, 1.0, torch.inf]))
+
+    def recall(self):
+        return self.memory.sigmoid()
+
+    def learn(self, seen, inputs):
+        self.memory += seen[0]
+
+
+class Rotating(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", torch.arange(8).view(2, 4))
+
+    def learn(self, seen, inputs):
+        self.memory = self.memory.roll(1)
+
+
+class Lazy(Remembering):
+    """Its lazy layer starts from ones, so that it is the same wherever it is first run."""
+
+    class Ones(nn.LazyLinear):
+        def reset_parameters(self):
+            if not self.has_uninitialized_params():
+                for parameter in self.parameters():
+                    nn.init.constant_(parameter, 0.1)
+
+    def make_memory(self):
+        super().make_memory()
+        self.layer = self.Ones(4)
+
+
+@pytest.mark.parametrize("kind", [SwarmOptimizer, every_batch_diloco], ids=["swarm", "diloco"])
+@pytest.mark.parametrize(
+    "build", [Remembering, Replacing, InFrozenParameter, BesideByteMask, SizedLate, MadeLate, Masked, Rotating, Lazy]
+)
+def test_what_a_forward_pass_learns_follows_one_machine_everywhere(swarm, build, kind):
+    def make(seed=0, run="default"):
+        return alone(swarm, seeded(build, seed), functools.partial(sgd, momentum=0), kind=kind, run=run)
+
+    learners, reference, evaluator = [make(), make()], Loop(seeded(build), functools.partial(sgd, momentum=0)), make(1)
+    with evaluator.averager.paused():
+        for first in (0, 2):  # a snapshot, and then replay
+            train(learners, 2, first=first, reference=reference, sizes=[4, 12])
+            evaluator.optimizer.sync()
+            assert_follows(reference, *learners, evaluator)
+    train([*learners, evaluator], 1, first=4, reference=reference)
+    assert_identical(*learners, evaluator)
+
+    restarted = make(2, "restarted")
+    restarted.optimizer.load_state_dict(through_a_file(evaluator))
+    train([restarted], 1, first=5, reference=reference)
+    assert_follows(reference, restarted)
+
+
+class Sometimes(Remembering):
+    """Only a batch of more than BATCH samples moves it, as only some batches reach an expert."""
+
+    def learn(self, seen, inputs):
+        if len(inputs) > BATCH:
+            self.memory += 4.0
+
+
+@pytest.mark.parametrize("compression", ["fp32", "powersgd:1"])
+@pytest.mark.parametrize("kind", [SwarmOptimizer, every_batch_diloco], ids=["swarm", "diloco"])
+def test_a_table_travels_only_while_some_trainer_changes_it(any_swarm, compression, kind):
+    learners = [Learner(a, seeded(Sometimes), kind=kind) for a in any_swarm.trainers(2, compression=compression)]
+    encoded = [0]
+    for step, size in enumerate([4, 12, 4, 4]):
+        step_together(learners, [batch(step, size=size), batch(step, 1, size=4)])
+        encoded.append(learners[1].averager._trainer.activity.encoded_bytes)
+
+    assert_identical(*learners)
+    torch.testing.assert_close(learners[1].model.memory, seeded(Sometimes).memory + 4.0 * 12 / 16)
+    before, changed, _, after = (total - earlier for earlier, total in itertools.pairwise(encoded))
+    assert before == after < changed
+
+
+def test_a_constant_table_costs_no_traffic(swarm):
+    def bytes_sent(run, model):
+        learners = [Learner(averager, model()) for averager in swarm.trainers(2, run)]
+        train(learners, 2)
+        return learners[0].optimizer.last_result.bytes_sent
+
+    def with_mask():
+        model = mlp()
+        model.register_buffer("mask", torch.ones(256, 256, device=hardware.device).tril().log())
+        return model
+
+    assert bytes_sent("masked", with_mask) == bytes_sent("plain", mlp)
+
+
+def test_what_an_optimizers_hook_does_to_a_buffer_is_part_of_the_step(swarm):
+    def hooked(loop):
+        def rebalance(*_):
+            loop.model.memory.mul_(0.5).add_(loop.model.layer.bias.detach())
+
+        loop.inner.register_step_post_hook(rebalance)
+        return loop
+
+    learners, reference = (
+        [hooked(alone(swarm, seeded(Remembering))) for _ in range(3)],
+        hooked(Loop(seeded(Remembering))),
+    )
+    with learners[2].averager.paused():
+        for first in (0, 2):
+            train(learners[:2], 2, first=first, reference=reference)
+            learners[2].optimizer.sync()
+    assert_follows(reference, *learners)
+
+
+def quantization_aware(seed=0):
+    model = mlp(seed).train()
+    model.qconfig = quantization.QConfig(
+        activation=quantization.default_fake_quant, weight=quantization.default_per_channel_weight_fake_quant
+    )
+    return quantization.prepare_qat(model)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("syncs_first", [False, True])
+def test_observers_get_their_shapes_from_a_snapshot_or_a_checkpoint(swarm, syncs_first):
+    learners = [alone(swarm, quantization_aware(), adamw) for _ in range(2)]
+    if syncs_first:
+        together(*(learner.optimizer.sync for learner in learners))
+    train(learners, 4)
+    evaluator, restarted = (
+        alone(swarm, quantization_aware(seed=1), adamw, run=run) for run in ("default", "restarted")
+    )
+    evaluator.optimizer.sync()
+    restarted.optimizer.load_state_dict(through_a_file(learners[0]))
+
+    assert learners[0].model[0].weight_fake_quant.activation_post_process.min_val.isfinite().tolist() == [True] * 64
+    assert_identical(*learners, evaluator, restarted)
+    train([*learners, evaluator], 1)
+    assert_identical(*learners, evaluator)
+
+
+def test_the_first_statistics_of_a_lazy_norm_are_averaged_too(swarm):
+    def build():
+        return nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(WIDTH, 4))
+
+    learners = [Learner(averager, seeded(build)) for averager in swarm.trainers(2)]
+    train(learners, 1)
+    assert_identical(*learners)
+    torch.testing.assert_close(learners[0].model[0].running_mean, torch.cat([batch(0), batch(0, 1)]).mean(dim=0) / 10)
+
+
+def test_a_lazy_model_stays_lazy_if_there_is_nothing_to_take_its_shapes_from(swarm):
+    other = alone(swarm, seeded(Lazy), adamw, run="other")
+    train([other], 1)
+    learner, reference = alone(swarm, seeded(Lazy)), Loop(seeded(Lazy))
+    learner.optimizer.sync()
+    with pytest.raises(MismatchError, match="inner optimizer AdamW"):
+        learner.optimizer.load_state_dict(through_a_file(other))
+    train([learner], 1, reference=reference)
+    assert_follows(reference, learner)
+
+
+class Counting(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", torch.zeros(2, 4, dtype=torch.long))
+
+    def learn(self, seen, inputs):
+        self.memory += (100 * seen).long()
+
+
+def test_integers_that_each_trainer_changes_in_its_own_way_are_refused(swarm):
+    learners = [Learner(averager, seeded(Counting)) for averager in swarm.trainers(2)]
+    for stepped in [start(learner.step, batch(0, index)) for index, learner in enumerate(learners)]:
+        with pytest.raises(ConfigError, match="'memory' holds integers that each trainer changes in its own way"):
+            stepped.result()
+    assert_same(learners[0].model.state_dict(), seeded(Counting).state_dict())
+
+
+class Growing(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", torch.zeros(4))
+
+    def learn(self, seen, inputs):
+        self.memory = torch.cat([self.memory, seen[0]])
+
+
+class WithExtraState(Remembering):
+    batches = 0
+
+    def learn(self, seen, inputs):
+        self.batches += 1
+
+    def get_extra_state(self):
+        return {"batches": self.batches}
+
+
+class Rotary(Remembering):
+    def make_memory(self):
+        super().make_memory()
+        self.register_buffer("turns", torch.ones(4, dtype=torch.complex64))
+
+    def learn(self, seen, inputs):
+        self.turns *= 1j
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (Growing, "'memory' has changed shape"),
+        (WithExtraState, "extra state of module 'WithExtraState' has changed"),
+        (Rotary, "'turns' changes during training, and only real ones"),
+    ],
+)
+def test_state_that_cannot_be_merged_is_refused_before_a_step(swarm, build, message):
+    learner = alone(swarm, seeded(build))
+    learner.optimizer.sync()
+    with pytest.raises(ConfigError, match=message):
+        learner.step(batch(0))
+    assert_same(learner.model.layer.state_dict(), seeded(build).layer.state_dict())
+
+
+class Caching(Remembering):
+    def recall(self):
+        return 0
+
+    def learn(self, seen, inputs):
+        self.memory = inputs.new_ones(len(inputs), 4)
+
+
+def test_a_table_that_is_rebuilt_to_fit_the_inputs_stays_each_trainers_own(swarm, caplog):
+    learners, reference = [Learner(averager, seeded(Caching)) for averager in swarm.trainers(2)], Loop(seeded(Caching))
+    train(learners, 2, reference=reference, sizes=[4, 12])
+    assert [len(learner.model.memory) for learner in learners] == [4, 12]
+    torch.testing.assert_close(learners[0].model.layer.weight, reference.model.layer.weight)
+    assert caplog.text.count("'memory' has changed shape, so it is taken for a cache") == 2
+
+
+def only_the_head(parameters):
+    return sgd(list(parameters)[2:])
+
+
+def test_a_parameter_that_another_optimizer_steps_on_local_gradients_is_refused(swarm):
+    learner = alone(swarm, inner=only_the_head)
+    learner.step(batch(0))
+    sgd(learner.model[0].parameters()).step()
+    with pytest.raises(ConfigError, match=r"'0\.bias' is trained by an optimizer that is not part of the run"):
+        learner.step(batch(1))
+
+
+def test_two_runs_may_still_train_two_parts_of_one_model(swarm):
+    head = alone(swarm, inner=only_the_head, run="head")
+    body, reference = alone(swarm, head.model, lambda parameters: sgd(list(parameters)[:2]), run="body"), Loop()
+    for step in range(3):
+        body.optimizer.zero_grad()
+        head.step(batch(step))
+        body.optimizer.step()
+        reference.step(batch(step))
+    assert_follows(reference, head)
+    assert head.shared["buffers"] == {}
+
+
+def test_a_frozen_base_does_not_travel_because_an_adapter_was_merged_and_taken_out_again(swarm):
+    learner = alone(swarm, inner=only_the_head)
+    base = learner.model[0].requires_grad_(False).weight
+    learner.step(batch(0))
+    assert not base.add_(0.1).sub_(0.1).equal(mlp()[0].weight)
+    learner.step(batch(1))
+    assert learner.shared["buffers"] == {}
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"model": lambda: mlp(hidden=65)}, r"'0\.bias' has shape \(65,\) here, and \(64,\) there"),
+        ({"model": lambda: seeded(Lazy)}, r"'0\.bias' of shape \(64,\) is missing here"),
+        ({"inner": adamw}, "inner optimizer SGD, and this one is AdamW"),
+        ({"kind": DiLoCo}, "the other one of SwarmOptimizer and DiLoCo"),
+        ({"target_batch_size": BATCH}, "target_batch_size=8"),
+    ],
+    ids=["shapes", "lazy", "inner optimizer", "kind", "target"],
+)
+def test_an_evaluator_that_does_not_fit_its_run_is_told_so(swarm, odd, message):
+    train([alone(swarm)], 1)
+    evaluator = alone(swarm, **odd | {"model": odd.get("model", mlp)()})
+    with evaluator.averager.paused(), pytest.raises(MismatchError, match=message):
+        evaluator.optimizer.sync()
+    assert evaluator.optimizer.swarm_step == 0
+
+
+def test_a_trainer_that_has_unfrozen_a_layer_before_the_others_is_not_mismatched_by_sync(swarm):
+    learners = [Learner(averager, inner=only_the_head) for averager in swarm.trainers(2)]
+    train(learners, 1)
+    unfrozen = Learner(learners[0].averager, learners[0].model)
+    unfrozen.optimizer.sync()
+    train([unfrozen, Learner(learners[1].averager, learners[1].model)], 1)
+    assert unfrozen.optimizer.swarm_step == 1
