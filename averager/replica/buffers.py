@@ -65,7 +65,7 @@ class Buffers:
 
     def counters(self) -> dict[str, int]:
         counters = {name: buffer for name, buffer in self.current().items() if self._is_counter(name, buffer)}
-        return {name: int(value) for name, value in on_host(counters).items()}
+        return on_host(counters)
 
     def changes(self) -> dict[str, torch.Tensor]:
         """The live tensors that this trainer's own batches have changed since the last step."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from averager.compression.compressors.base import Named
+from averager.compression.devices import HOST, moved
 
 Verdict = torch.Tensor | bool
 
@@ -41,10 +42,4 @@ def names_where(verdicts: Mapping[str, Verdict]) -> list[str]:
 
 def on_host(scalars: Named) -> dict[str, int]:
     """Of integers or booleans."""
-    by_device: dict[torch.device, list[str]] = {}
-    for name, scalar in scalars.items():
-        by_device.setdefault(scalar.device, []).append(name)
-    values: dict[str, int] = {}
-    for names in by_device.values():
-        values.update(zip(names, torch.stack([scalars[name] for name in names]).tolist(), strict=True))
-    return {name: values[name] for name in scalars}
+    return {name: int(scalar) for name, scalar in moved(scalars, dict.fromkeys(scalars, HOST)).items()}

@@ -18,6 +18,7 @@ from averager.compression.finite import require_finite
 from averager.errors import MismatchError
 from averager.replica.buffers import Buffers
 from averager.replica.documents import Document, plain_copy, plain_part
+from averager.replica.drift import DriftDetector
 from averager.replica.inner import InnerOptimizer
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
@@ -25,7 +26,7 @@ from averager.replica.weights import Weights
 from averager.wire import pb
 from averager.wire.history import history_after
 from averager.wire.manifests import require_same_model
-from averager.wire.step_metadata import DRIFT, distance, holds_nan
+from averager.wire.step_metadata import distance, holds_nan
 
 logger = logging.getLogger("averager")
 
@@ -41,6 +42,7 @@ class Replica(abc.ABC):
         self.weights, self.buffers, self.inner = weights, buffers, inner
         self.outer_state: dict[str, torch.Tensor] = {}  # any further tensors, one for each weight
         self.history = pb.History()
+        self._drift = DriftDetector()
 
     @property
     def shared_weights(self) -> dict[str, torch.Tensor]:
@@ -65,7 +67,7 @@ class Replica(abc.ABC):
         self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
         self.buffers.settle()  # an optimizer's hook may have changed them, and then has on every replica
         self.history = history_after(step.plan)
-        if gap <= DRIFT or not math.isfinite(metadata.sketch[0]):
+        if not (metadata.sketch and math.isfinite(metadata.sketch[0]) and self._drift.observe(gap)):
             return True
         logger.warning("This trainer's weights have drifted from the run's by about %.1e, and will be reloaded.", gap)
         self.disown_history()

@@ -9,6 +9,7 @@ import torch
 
 from averager.errors import MismatchError
 from averager.replica.documents import plain_copy, plain_part
+from averager.replica.inner.layouts import lay_out, layouts_of
 from averager.replica.inner.naming import Naming, parameter_key, parameter_name
 from averager.replica.inner.state import LOCAL_SETTINGS
 from averager.replica.inner.wrapped import WrappedOptimizers, unsupported_step
@@ -115,6 +116,9 @@ class InnerOptimizer:
         return {
             "type": self._wrapped.name,
             "state": by_name,
+            "layouts": {
+                name: layouts_of(entry, self._weights.parameters[name]) for name, entry in self.state().items()
+            },
             "groups": self.hyperparameters(),
             "group_digests": self.group_digests.copy(),
             "layers": layers,
@@ -132,7 +136,7 @@ class InnerOptimizer:
         layers = self._layers_of(snapshot)
         if len(layers) != len(self._wrapped.layers):
             raise MismatchError(f"The state is for a {kind} that wraps other optimizers than this one does.")
-        parts = [*snapshot["state"].values(), *snapshot["groups"]]
+        parts = [*snapshot["state"].values(), *snapshot["groups"], *snapshot.get("layouts", {}).values()]
         for layer, saved_layer in zip(self._wrapped.layers, layers, strict=True):
             parts += [group for group, _ in zip(saved_layer["groups"], layer.optimizer.param_groups, strict=True)]
             parts += saved_layer["state"] or {}, saved_layer["attributes"], saved_layer["entries"]
@@ -156,6 +160,8 @@ class InnerOptimizer:
         self.set_hyperparameters(snapshot["groups"])
         for layer, saved in layers:
             layer.write(saved, naming)
+        for name, entry in self.state().items():
+            lay_out(entry, snapshot.get("layouts", {}).get(name, {}))
 
     def _layers_of(self, snapshot: Mapping[str, Any]) -> list[dict[str, Any]]:
         """As `read_layers` gave them. The first release saved none."""

@@ -1,6 +1,6 @@
 """Shows the wrapped optimizers as one torch optimizer, for scalers, schedulers and frameworks."""
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -8,6 +8,19 @@ import torch
 
 from averager.errors import ConfigError
 from averager.replica.inner import WrappedOptimizers
+
+
+class _JoinedState(ChainMap[Any, Any]):
+    """Each optimizer's state is a `defaultdict`, which must not be asked for another's parameter."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._holder(key)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._holder(key)[key] = value
+
+    def _holder(self, key: Any) -> Any:
+        return next((state for state in self.maps if key in state), defaultdict(dict))
 
 
 def _forwarded(name: str, join: Any) -> Any:
@@ -27,7 +40,7 @@ def _forwarded(name: str, join: Any) -> Any:
 
 class OptimizerFacade(torch.optim.Optimizer):
     param_groups = _forwarded("param_groups", lambda *lists: [group for groups in lists for group in groups])
-    state = _forwarded("state", ChainMap)
+    state = _forwarded("state", _JoinedState)
     defaults = _forwarded("defaults", ChainMap)
     _step_supports_amp_scaling = False  # else a GradScaler would leave the unscaling to this class
 

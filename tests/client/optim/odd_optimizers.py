@@ -85,6 +85,12 @@ class KeepsOddTensors(Custom):
         return sum(state["recent"]) * state["mask"] + torch.randn(parameter.shape, generator=self.random) / 100
 
 
+class KeepsColumns(Custom):
+    def direction(self, parameter, group):
+        self.state[parameter].setdefault("first", [parameter.grad.clone().t()])
+        return parameter.grad
+
+
 class Projector:
     def __init__(self):
         self.uses = 0

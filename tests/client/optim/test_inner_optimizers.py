@@ -75,6 +75,15 @@ def test_state_reaches_a_late_joiner_and_survives_a_restart_wherever_it_is_kept(
     assert restarted.lr == reference.lr
 
 
+def test_state_keeps_its_layout_since_products_with_it_round_by_that(swarm):
+    veteran = alone(swarm, inner=odd.KeepsColumns)
+    train([veteran], 1)
+    newcomer = alone(swarm, mlp(seed=1), odd.KeepsColumns)
+    newcomer.optimizer.sync()
+    assert_identical(veteran, newcomer)
+    assert newcomer.inner.state[newcomer.model[0].weight]["first"][0].stride() == (1, 32)
+
+
 def test_an_earlier_checkpoint_takes_attributes_back_to_their_first_values(swarm):
     learner, reference = alone(swarm, inner=odd.CountsInAttribute), Loop(inner=odd.CountsInAttribute)
     train([learner], 3, reference=reference)
@@ -171,7 +180,8 @@ def test_a_list_of_optimizers_is_one_run_with_one_round_a_step(swarm):
     train([restarted], 2, first=5, reference=reference)
     assert_follows(reference, restarted)
     assert [group["lr"] for group in restarted.optimizer.param_groups] == pytest.approx([0.1 / 8, 0.01 * 0.9**7])
-    assert len(restarted.optimizer.state) == 4
+    assert [len(restarted.optimizer.state[parameter]) for parameter in restarted.model.parameters()] == [1, 3, 1, 3]
+    assert [len(optimizer.state) for optimizer in restarted.optimizer._optimizers] == [2, 2]
 
 
 def test_diloco_takes_a_list_of_optimizers_too(swarm):

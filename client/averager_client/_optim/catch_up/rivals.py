@@ -18,8 +18,8 @@ from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 
 
 def find_rival(trainer: TrainerContext) -> pb.Rival:
-    """For a trainer whose parameters have no shapes yet, and so no lineage either."""
-    unknown = pb.Training(serial=next(trainer.serials))
+    """For a trainer whose parameters have no shapes yet, and so no real lineage either."""
+    unknown = pb.Training(serial=next(trainer.serials), lineage=b"no shapes yet")
     return trainer.link.publish(unknown, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=True).rival
 
 
