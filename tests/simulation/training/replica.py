@@ -26,6 +26,7 @@ from tests.simulation.training.process import Condition, current_process
 _SHAPE = 16, 16  # one block
 _STATE_BYTES = 8
 _METADATA = StepMetadata({"lr": 1.0}, {}).encode()
+_NO_BUFFERS = SimpleNamespace(current=dict, statistics_among=dict, shapes={})
 
 
 def _hash(data):
@@ -45,7 +46,7 @@ class ChainReplica:
         self.state = _hash(initial_weights.encode())
         self.history = pb.History(id=2 * self.state)
         self.ballast = _ballast(model_values)
-        self.weights, self.buffers = SimpleNamespace(parameters={}), SimpleNamespace(current=dict)
+        self.weights, self.buffers = SimpleNamespace(parameters={}), _NO_BUFFERS
 
     def snapshot(self):
         history = {"samples": self.history.samples, "step": self.history.step, "id": self.history.id.hex()}
@@ -62,6 +63,7 @@ class ChainWork:
     def __init__(self, replica):
         self.replica, self.pending = replica, replica.ballast
         self.samples = self.last_batch = self.batches = 0
+        self.expected_tables = set()
         self.changed = Condition()
         self.held = []  # the ids of the histories that steps have led the replica to
         self.will_drift = False
@@ -88,6 +90,9 @@ class ChainWork:
             self.samples += samples
 
     def contribution(self):
+        return self._payload
+
+    def payload(self, table_ids):
         return self._payload
 
     def propose(self, payload, settings):
@@ -136,7 +141,7 @@ class _ChainOptimizer:
         self._advance(self.work, stepper)
 
     def sync(self):
-        self.start().catch_up(returning=False)
+        self.start().sync()
 
 
 class ChainSwarmOptimizer(_ChainOptimizer, SwarmOptimizer):
