@@ -22,8 +22,8 @@ class GradientReplica(Replica):
         if settings["max_grad_norm"] is not None and means:
             _clip(list(means.values()), settings["max_grad_norm"])
         self.inner.set_hyperparameters(settings["groups"])
-        self.inner.step(means)
-        self.inner.schedule_to(self.history.step + 1)
+        self.inner.step(means, seed=self.history.step)
+        self.inner.schedule.advance_to(self.history.step + 1)
 
 
 class DilocoReplica(Replica):

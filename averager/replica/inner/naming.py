@@ -1,7 +1,6 @@
 """An optimizer's state refers to parameters, and a snapshot to their names. This translates both ways."""
 
 import copy
-from collections import deque
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import torch
 
 from averager.replica.documents import NotPlain, plain_value
+from averager.replica.inner.conversions import CONVERSIONS
 from averager.replica.weights import Weights, laid_out_like
 
-# What is not plain itself becomes a pair of one of these tags and a plain value.
-_PARAMETER, _PARAMETER_ID, _DEQUE, _GENERATOR = "<parameter>", "<id of parameter>", "<deque>", "<generator>"
+# What is not plain itself becomes a pair of a tag and a plain value.
+_PARAMETER, _PARAMETER_ID = "<parameter>", "<id of parameter>"
 
 
 def parameter_key(name: str) -> tuple[str, str]:
@@ -45,10 +45,9 @@ class Naming:
             return {self._named_key(key): self.named(value) for key, value in tree.items() if not self.is_frozen(key)}
         if type(tree) in (list, tuple):
             return type(tree)(map(self.named, tree))
-        if isinstance(tree, deque):
-            return _DEQUE, (self.named(list(tree)), tree.maxlen)
-        if isinstance(tree, torch.Generator):
-            return _GENERATOR, (tree.device.type, tree.get_state())
+        for tag, conversion in CONVERSIONS.items():
+            if type(tree) is conversion.kind:
+                return tag, self.named(conversion.take_apart(tree))
         return plain_value(tree)
 
     def plain_part(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,8 +64,10 @@ class Naming:
                 return self._placed_tensor(tree, like, owner)
             case dict():
                 return self._placed_dict(tree, like if isinstance(like, dict) else {}, owner)
-            case tuple((str(tag), value)) if tag in (_PARAMETER, _PARAMETER_ID, _DEQUE, _GENERATOR):
-                return self._untagged(tag, value, owner)
+            case tuple((str(tag), value)) if tag in CONVERSIONS:
+                return CONVERSIONS[tag].put_together(self.placed(value, owner=owner))
+            case tuple((str(tag), str(name))) if tag in (_PARAMETER, _PARAMETER_ID):
+                return self._parameters[name] if tag == _PARAMETER else id(self._parameters[name])
             case list() | tuple():
                 is_alike = isinstance(like, list | tuple) and len(like) == len(tree)
                 pairs = zip(tree, like if is_alike else [None] * len(tree), strict=True)
@@ -79,13 +80,6 @@ class Naming:
         if isinstance(key, torch.Tensor) and id(key) not in self._names:
             raise NotPlain("an entry for a tensor that is not one of the model's parameters")
         return self.named(key)
-
-    def _untagged(self, tag: str, value: Any, owner: str | None) -> Any:
-        if tag == _DEQUE:
-            return deque(self.placed(value[0], owner=owner), value[1])
-        if tag == _GENERATOR:
-            return torch.Generator(value[0]).set_state(value[1])
-        return self._parameters[value] if tag == _PARAMETER else id(self._parameters[value])
 
     def _placed_dict(self, saved: dict[Any, Any], like: dict[Any, Any], owner: str | None) -> dict[Any, Any]:
         placed = copy.copy(like)  # of the same type, such as defaultdict

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from averager.errors import MismatchError
 from averager.replica.documents import plain_copy, plain_part
 from averager.replica.inner.layouts import lay_out, layouts_of
 from averager.replica.inner.naming import Naming, parameter_key, parameter_name
+from averager.replica.inner.randomness import seeded
 from averager.replica.inner.state import LOCAL_SETTINGS
 from averager.replica.inner.wrapped import WrappedOptimizers, unsupported_step
 from averager.replica.weights import Weights
@@ -36,11 +37,13 @@ class InnerOptimizer:
         """What must be equal on all trainers, in words."""
         return f"{self._wrapped.name} with groups of {list(map(len, self._members))} parameters"
 
-    def step(self, gradients: Mapping[str, torch.Tensor]) -> None:
+    def step(self, gradients: Mapping[str, torch.Tensor], *, seed: int | None = None) -> None:
+        """With a `seed`, any random numbers that the step draws are the same on every replica."""
         # Elsewhere than in SparseAdam, a sparse gradient would make momentum sparse too.
         gradients = {name: _sparse(g) if name in self._sparse else g.to_dense() for name, g in gradients.items()}
         device = next(iter(self._weights.parameters.values())).device
-        with self._weights.at_full_precision(gradients), torch.autocast(device.type, enabled=False):
+        randomness = nullcontext() if seed is None or self._wrapped.is_all_torch else seeded(seed, device)
+        with self._weights.at_full_precision(gradients), torch.autocast(device.type, enabled=False), randomness:
             for optimizer in self._wrapped.optimizers:
                 try:
                     optimizer.step()
@@ -48,9 +51,6 @@ class InnerOptimizer:
                     if "closure" in str(error).lower():  # SAM and its like declare it as optional
                         raise unsupported_step(optimizer) from error
                     raise
-
-    def schedule_to(self, position: int) -> None:
-        self.schedule.advance_to(position)
 
     def enter_train_mode(self) -> None:
         """A replica is always in train mode, so that it does not depend on who has evaluated when."""
@@ -139,7 +139,7 @@ class InnerOptimizer:
         parts = [*snapshot["state"].values(), *snapshot["groups"], *snapshot.get("layouts", {}).values()]
         for layer, saved_layer in zip(self._wrapped.layers, layers, strict=True):
             parts += [group for group, _ in zip(saved_layer["groups"], layer.optimizer.param_groups, strict=True)]
-            parts += saved_layer["state"] or {}, saved_layer["attributes"], saved_layer["entries"]
+            parts += saved_layer["state"] or {}, saved_layer["entries"], *saved_layer["attributes"].values()
         if not all(isinstance(part, dict) for part in parts):
             raise ValueError("the optimizer's state is not made of dictionaries")
         match snapshot["scheduled"], snapshot["scheduler"]:

@@ -26,7 +26,7 @@ class Schedule:
     def snapshot(self) -> dict[str, Any] | None:
         if not self._schedulers:
             return None
-        states = [_plain_state(scheduler.state_dict()) for scheduler in self._schedulers]
+        states = [_plain_state(_state_of(scheduler)) for scheduler in self._schedulers]
         return {"type": self._name, "state": states[0] if len(states) == 1 else {"each": states}}
 
     def restore(self, saved: Mapping[str, Any] | None, position: int) -> None:
@@ -40,12 +40,19 @@ class Schedule:
 
     def _restore_one(self, scheduler: LRScheduler, saved: Mapping[str, Any], position: int) -> None:
         """An object in a scheduler's state, such as another scheduler, is not saved. Stepping brings it along."""
-        if objects_in(scheduler.state_dict()):
+        own = _state_of(scheduler)
+        if not own or objects_in(own):
             _step(scheduler, position - self.position)
             if position < self.position:
                 name = type(scheduler).__name__
-                logger.warning("%s holds an object, which cannot go back to step %d with the rest.", name, position)
-        scheduler.load_state_dict(_overlaid(scheduler.state_dict(), saved))
+                logger.warning("Part of the state of %s is not saved, and cannot go back to step %d.", name, position)
+        if own:
+            scheduler.load_state_dict(_overlaid(_state_of(scheduler), saved))
+
+
+def _state_of(scheduler: LRScheduler) -> dict[str, Any]:
+    """A hand-written scheduler may have no more than `optimizer` and `step`."""
+    return scheduler.state_dict() if hasattr(scheduler, "load_state_dict") else {}
 
 
 def _step(scheduler: LRScheduler, times: int) -> None:

@@ -2,7 +2,7 @@
 
 - `state`, under parameters and under any other key.
 - `param_groups`, less the settings that only select an implementation.
-- Attributes that hold tensors, or that have changed since the optimizer was wrapped. The rest are the script's set-up.
+- Its attributes and `defaults`, and the attributes of the helper objects that it had when it was wrapped.
 - Further entries of `state_dict()`.
 
 Torch's `load_state_dict` is avoided where possible. It casts every tensor to its parameter's dtype, and replaces
@@ -16,9 +16,10 @@ import torch
 from torch.optim import Optimizer
 
 from averager.errors import ConfigError
-from averager.replica.documents import NotPlain, plain_copy, plain_part
+from averager.replica.documents import NotPlain
+from averager.replica.inner.attributes import Attributes
 from averager.replica.inner.naming import Naming
-from averager.replica.inner.trees import leaves, objects_in, optimizers_in, tensors_in
+from averager.replica.inner.trees import leaves, objects_in, tensors_in
 
 # Not synchronised: these only select an implementation, or name parameters.
 LOCAL_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -29,20 +30,25 @@ _TORCH_ATTRIBUTES = {"defaults", "_opt_called", "_step_count", "_warned_capturab
 class OptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._initial_attributes = plain_part({k: v for k, v in self._attributes().items() if not tensors_in(v)})
-        self._initial_objects = [(kept, _fingerprint(kept)) for kept in self._objects()]
+        self._own = Attributes(vars(optimizer), self._is_own_attribute)
+        self._helpers = self._find_helpers()
+        defaults = Attributes(vars(optimizer).get("defaults", {}), lambda key, _: key not in LOCAL_SETTINGS)
+        self._attributes = {"own": self._own, "defaults": defaults}
+        self._attributes |= {place: Attributes(vars(helper)) for place, helper in self._helpers.items()}
 
     def read(self, naming: Naming, *, with_state: bool) -> dict[str, Any]:
         """A tree of the optimizer's own tensors. Raises if any part could not be saved."""
         optimizer, entries = self.optimizer, self._further_entries()
         groups = [{k: v for k, v in group.items() if k not in LOCAL_SETTINGS} for group in optimizer.param_groups]
         try:
-            if not entries:  # else the optimizer saves its objects itself
-                self._require_objects_unchanged()
+            for place, helper in self._find_helpers().items():
+                if helper is not self._helpers.get(place) and not (entries or callable(helper)):
+                    raise NotPlain(f"a value of type {type(helper).__name__}")  # no other trainer has it to fill in
+            attributes = {place: attributes.read(naming) for place, attributes in self._attributes.items()}
             return {
                 "state": naming.named(dict(optimizer.state)) if with_state else None,
                 "groups": [naming.plain_part(group) for group in groups],
-                "attributes": self._changed_attributes(naming),
+                "attributes": {place: values for place, values in attributes.items() if values},
                 "entries": naming.named(entries),
             }
         except NotPlain as error:
@@ -54,10 +60,8 @@ class OptimizerState:
             self._write_state(saved["state"], naming)
         for group, values in zip(self.optimizer.param_groups, saved["groups"], strict=True):
             group.update({key: naming.placed(value, like=group.get(key)) for key, value in values.items()})
-        attributes, changed = vars(self.optimizer), self._changed_attributes(naming)
-        initial = {key: plain_copy(value) for key, value in self._initial_attributes.items() if key in changed}
-        for key, value in (initial | saved["attributes"]).items():
-            attributes[key] = naming.placed(value, like=attributes.get(key))
+        for place, attributes in self._attributes.items():
+            attributes.write(saved["attributes"].get(place, {}), naming)
 
     def write_entries(self, entries: Mapping[str, Any], naming: Naming) -> None:
         """Only the optimizer knows where these go. Its loading may replace `state` and `param_groups`."""
@@ -75,24 +79,19 @@ class OptimizerState:
             del state[key]
         state.update(placed)
 
-    def _attributes(self) -> dict[str, Any]:
-        """Without torch's own, and without other names for `state` and `param_groups`."""
-        optimizers = self.optimizer, *optimizers_in(vars(self.optimizer))
-        containers = {id(container) for o in optimizers for container in (o.state, o.param_groups)}
-        return {
-            key: value
-            for key, value in vars(self.optimizer).items()
-            if key not in _TORCH_ATTRIBUTES and not key.startswith("_optimizer_") and id(value) not in containers
-        }
+    def _is_own_attribute(self, key: str, value: Any) -> bool:
+        """Not torch's, and not another name for `state` or `param_groups`."""
+        is_container = any(value is other.state or value is other.param_groups for other in self._with_nested())
+        return not (is_container or key in _TORCH_ATTRIBUTES or key.startswith("_optimizer_"))
 
-    def _changed_attributes(self, naming: Naming) -> dict[str, Any]:
-        initial, named = self._initial_attributes, naming.plain_part(self._attributes())
-        return {k: v for k, v in named.items() if k not in initial or tensors_in(v) or v != initial[k]}
+    def _find_helpers(self) -> dict[str, Any]:
+        """By where they are."""
+        places = self._own.current() | {"param_groups": self.optimizer.param_groups}
+        return {f"{key}[{n}]": found for key, value in places.items() for n, found in enumerate(objects_in(value))}
 
     def _further_entries(self) -> dict[str, Any]:
         """Without those that only repeat, in another form, what is read directly."""
-        optimizers = self.optimizer, *optimizers_in(vars(self.optimizer))
-        read_directly = set(map(id, tensors_in([vars(optimizer) for optimizer in optimizers])))
+        read_directly = set(map(id, tensors_in([vars(optimizer) for optimizer in self._with_nested()])))
 
         def is_new(key: str, value: Any) -> bool:
             if key in _STANDARD_ENTRIES or (isinstance(value, dict) and value.keys() >= _STANDARD_ENTRIES):
@@ -102,21 +101,5 @@ class OptimizerState:
 
         return {key: value for key, value in self.optimizer.state_dict().items() if is_new(key, value)}
 
-    def _objects(self) -> list[Any]:
-        """An attribute counts only if it holds tensors, which a logger, for one, does not."""
-        helpers = [helper for helper in objects_in(self._attributes()) if tensors_in(vars(helper))]
-        return objects_in(self.optimizer.param_groups) + helpers
-
-    def _require_objects_unchanged(self) -> None:
-        """An object that is as the script made it is a setting, which every trainer has. Any other is state."""
-        initial = {id(kept): fingerprint for kept, fingerprint in self._initial_objects}
-        for kept in self._objects():
-            if initial.get(id(kept)) != _fingerprint(kept):
-                raise NotPlain(f"a value of type {type(kept).__name__}")
-
-
-def _fingerprint(kept: Any) -> list[Any]:
-    """Changes when a number or a tensor in the object does."""
-    fields = [leaf for leaf in leaves(vars(kept)) if not isinstance(leaf, torch.nn.Parameter)]
-    numbers = [field for field in fields if isinstance(field, int | float)]
-    return numbers + [(id(tensor), tensor._version) for tensor in tensors_in(fields)]
+    def _with_nested(self) -> list[Optimizer]:
+        return [self.optimizer, *(value for value in vars(self.optimizer).values() if isinstance(value, Optimizer))]

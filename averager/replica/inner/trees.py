@@ -1,10 +1,17 @@
 """Looking through nested dictionaries, lists and tuples."""
 
+import functools
+import logging
+import random
 from collections.abc import Iterator
 from enum import Enum
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+
+_CODE = type, FunctionType, MethodType, ModuleType, functools.partial, Enum, logging.Logger
+_NOT_HELPERS = *_CODE, random.Random, torch.Tensor, torch.nn.Module, torch.optim.Optimizer
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -24,8 +31,5 @@ def optimizers_in(tree: Any) -> list[torch.optim.Optimizer]:
 
 
 def objects_in(tree: Any) -> list[Any]:
-    """Those that may hold state which is not plain. Functions and enums hold none."""
-    others = torch.Tensor, torch.optim.Optimizer, Enum
-    return [
-        leaf for leaf in leaves(tree) if hasattr(leaf, "__dict__") and not (callable(leaf) or isinstance(leaf, others))
-    ]
+    """Those that may hold state in attributes, other than models and optimizers."""
+    return [leaf for leaf in leaves(tree) if hasattr(leaf, "__dict__") and not isinstance(leaf, _NOT_HELPERS)]

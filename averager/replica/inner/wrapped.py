@@ -38,6 +38,15 @@ class WrappedOptimizers:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
+    def is_all_torch(self) -> bool:
+        """Whether a step runs only torch's own code, which draws no random numbers."""
+        return all(
+            type(optimizer).__module__.startswith("torch.optim.")
+            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+            for optimizer in self.optimizers
+        )
+
+    @property
     def parameter_ids(self) -> set[int]:
         return _parameter_ids(self.optimizers)
 

@@ -1,4 +1,4 @@
-"""What `SwarmOptimizer` and `DiLoCo` have in common: being a torch optimizer, batches, and checkpoints."""
+"""What `SwarmOptimizer` and `DiLoCo` have in common: taking in batches, modes, and starting a replica on first use."""
 
 import abc
 import logging
@@ -8,13 +8,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from averager.compression.compressors.base import shapes_of
 from averager.compression.finite import require_finite
 from averager.config.values import parse_count
-from averager.errors import ConfigError, MismatchError, NonFiniteError
-from averager.replica.documents import plain_copy
+from averager.errors import ConfigError, NonFiniteError
 from averager.replica.replica import Replica, Tree
-from averager.wire.manifests import require_same_model
+from averager_client._optim import checkpoint
 from averager_client._optim.arguments import (
     LARGEST_BATCH,
     Optimizers,
@@ -28,23 +26,17 @@ from averager_client._optim.catch_up.rivals import fetch_snapshot, find_rival
 from averager_client._optim.facade import OptimizerFacade
 from averager_client._optim.state.buffers import InitialBuffers
 from averager_client._optim.state.lazy import lazy_among, require_fit, shaped_like
-from averager_client._optim.state.names import with_plain_names
 from averager_client._optim.state.outside import in_this_process
 from averager_client._optim.state.parameters import Parameters, split_parameters
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
-from averager_client._rounds import checkpoint
 from averager_client._rounds.averager import Averager
-from averager_client._rounds.context import OPTIMIZER_KEY
 from averager_client._rounds.keys import KeyState
 from averager_client._rounds.results import RoundResult
 
 logger = logging.getLogger("averager")
 
 W = TypeVar("W", bound=Work)
-
-FORMAT = "averager.optimizer"
-VERSION = 1
 
 
 class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
@@ -147,46 +139,25 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that is needed to resume exactly, the trainable weights and the buffers included."""
         work = self._started[0] if self._started else self._new_work()
-        with work.changed:
-            return {
-                "format": FORMAT,
-                "version": VERSION,
-                "kind": self._kind,
-                "shared": work.replica.snapshot(),
-                "own": work.save(),
-                "compressor": checkpoint.save_states(self._trainer.compression.rank, {OPTIMIZER_KEY: self._key}),
-            }
+        return checkpoint.save(self._kind, work, self._key, self._trainer.compression.rank)
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the state, the model's trainable weights and its buffers, or raises and keeps them."""
+        self._require_usable()
+        saved = checkpoint.Checkpoint(state_dict, self._kind, self._trainer.compression.rank)
         with self._in_train_mode():
-            self._load(state_dict)
+            with shaped_like(self._trainable(), saved.weights):
+                saved.check(work := self._new_work())
+            self._stop()
+            self._started = None
+            saved.load_into(work, self._key)
+            # Frameworks save and load a fresh optimizer before they move the model or load its weights.
+            if work.replica.history.id:
+                self._launch(work)
 
     def __repr__(self) -> str:
-        return f"{self._kind}(swarm_step={self.swarm_step}, inner={', '.join(map(repr, self._wrapped.optimizers))})"
-
-    def _load(self, state_dict: Mapping[str, Any]) -> None:
-        self._require_usable()
-        state = with_plain_names(checkpoint.require_format(state_dict, FORMAT, VERSION, self._kind))
-        if state.get("kind") != self._kind:
-            raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {self._kind}.")
-        compressor_states = checkpoint.load_states(state.get("compressor"), self._trainer.compression.rank)
-        with ExitStack() as shaping:
-            with checkpoint.reading():
-                shaping.enter_context(shaped_like(self._trainable(), state["shared"]["weights"]))
-            work = self._new_work()
-            shared, own = _checked_parts(state, work)
-        self._stop()
-        self._started = None
-        with work.changing():
-            work.replica.restore(shared)
-            work.forget()
-            work.load(own)
-            self._key.restore(compressor_states.get(OPTIMIZER_KEY))
-        # Frameworks save and load a fresh optimizer before they move the model or load its weights.
-        if work.replica.history.id:
-            self._launch(work)
+        return f"{self._kind}(swarm_step={self.swarm_step}, inner={', '.join(map(repr, self._optimizers))})"
 
     @abc.abstractmethod
     def _new_work(self) -> W: ...
@@ -269,17 +240,6 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def _stop(self) -> None:
         if self._started:
             self._started[1].stop()
-
-
-def _checked_parts(state: Mapping[str, Any], work: Work) -> tuple[Tree, Tree]:
-    """A checkpoint's shared and own parts. Raises for anything that would stop loading halfway."""
-    with checkpoint.reading():
-        shared, own = plain_copy(state["shared"]), state["own"]
-        work.replica.check(shared)
-        if own["samples"]:
-            require_same_model(shapes_of(own["tensors"]), shapes_of(work.pending))
-        _ = int(own["samples"]), set(own["used"]), shapes_of(own["tensors"]), shapes_of(own["buffers"])
-    return shared, own
 
 
 def _if_finite(gradients: dict[str, torch.Tensor], replica: Replica) -> dict[str, torch.Tensor] | None:

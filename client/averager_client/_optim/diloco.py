@@ -31,7 +31,7 @@ class LocalSteps(Work):
             inner.step(gradients)
             self.samples += samples
             self.used |= gradients.keys()
-        inner.schedule_to(min(inner.schedule.position + 1, (self.replica.history.step + 1) * self.local_steps))
+        inner.schedule.advance_to(min(inner.schedule.position + 1, (self.replica.history.step + 1) * self.local_steps))
 
     def contribution(self) -> Payload:
         for name, weight in self._tensors.items():
@@ -41,7 +41,7 @@ class LocalSteps(Work):
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
         is_in_step = super().apply(step, mean)
         self.forget()
-        self.replica.inner.schedule_to(self.replica.history.step * self.local_steps)
+        self.replica.inner.schedule.advance_to(self.replica.history.step * self.local_steps)
         return is_in_step
 
     def forget(self) -> None:

@@ -1,10 +1,8 @@
 """What a trainer has done since the run's last step, beside its replica."""
 
 import abc
-import functools
-import logging
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,12 +20,9 @@ from averager.wire import pb
 from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import ModuleSlots
+from averager_client._optim.state.frozen import ROUNDING_16_BIT, FrozenWeights
 from averager_client._optim.state.outside import OutsideState, not_of_other_runs
 from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
-
-logger = logging.getLogger("averager")
-
-_ROUNDING_16_BIT = 2e-2  # bf16 is off by up to 0.4%, and a sketch only estimates
 
 
 class Work(abc.ABC):
@@ -36,20 +31,19 @@ class Work(abc.ABC):
     replica_type: type[Replica]
 
     def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers) -> None:
-        trainable, self._frozen = split_parameters(model, wrapped)
+        trainable, frozen = split_parameters(model, wrapped)
         require_values(trainable)
-        weights = Weights(trainable)
-        frozen = not_of_other_runs(self._frozen, wrapped)
-        buffers = Buffers(ModuleSlots(model, frozen))
-        self.replica = self.replica_type(weights, buffers, InnerOptimizer(wrapped, weights))
-        self._outside = OutsideState(model, frozen)
-        self.fixed_parameters = FixedParameters(wrapped, trainable, self._frozen)
+        self.fixed_parameters, self._frozen = FixedParameters(wrapped, trainable, frozen), FrozenWeights(frozen)
+        watched, weights = not_of_other_runs(frozen, wrapped), Weights(trainable)
+        self.replica = self.replica_type(
+            weights, Buffers(ModuleSlots(model, watched)), InnerOptimizer(wrapped, weights)
+        )
+        self._outside = OutsideState(model, watched)
         self.pending = float32_zeros(trainable)  # what is sent, and then the mean
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
-        self._has_warned_of_frozen = False
 
     @abc.abstractmethod
     def add_batch(self, gradients: Named | None, samples: int) -> None:
@@ -77,7 +71,7 @@ class Work(abc.ABC):
         if "groups" in settings:
             metadata = metadata._replace(group_digests=replica.inner.group_digests)
         if replica.history.step % replica.steps_between_sketches == 0:
-            metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen_sketch)
+            metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen.sketch)
         changes = replica.buffers.changes()
         unused = payload.bits_of(payload.everything.keys() - self.used - changes.keys())
         tables = sorted(replica.buffers.table_ids(changes) | self.expected_tables)
@@ -89,7 +83,7 @@ class Work(abc.ABC):
         if self.samples:
             buffers.require_integers_agree(mean.exact, unchanged)
         self.expected_tables = buffers.table_ids(mean.exact.keys() - unchanged)
-        self._warn_if_frozen_differ(step.metadata.frozen)
+        self._frozen.compare(step.metadata.frozen, shared=buffers.last_step)
         self.samples, self.used = 0, set()
         return self.replica.apply(step, mean)
 
@@ -102,7 +96,7 @@ class Work(abc.ABC):
         replica, own_buffers = self.replica, self.replica.buffers.own_work()
         is_start, own = not (replica.check(snapshot).samples or replica.history.samples), replica.shared_weights
         theirs = (snapshot["weights"][name] for name in own)
-        survives = is_start and distance(sketch(theirs), sketch(own.values())) < _ROUNDING_16_BIT
+        survives = is_start and distance(sketch(theirs), sketch(own.values())) < ROUNDING_16_BIT
         replica.restore(snapshot)
         if survives:
             replica.buffers.write(own_buffers)
@@ -118,23 +112,7 @@ class Work(abc.ABC):
         self.replica.buffers.write(saved["buffers"])
         copy_into(self._tensors, saved["tensors"])
 
-    def _warn_if_frozen_differ(self, theirs: Sequence[float]) -> None:
-        if (
-            not theirs
-            or self._has_warned_of_frozen
-            or not self._frozen.keys().isdisjoint(self.replica.buffers.last_step)
-        ):
-            return  # some that change are part of the replica, and the sketches were taken at different steps
-        if (gap := distance(theirs, self._frozen_sketch)) > _ROUNDING_16_BIT:
-            self._has_warned_of_frozen = True
-            advice = "They never travel, so check that every trainer loads the same base model."
-            logger.warning("This trainer's frozen weights differ from the run's by about %.0f%%. %s", 100 * gap, advice)
-
     @property
     def _tensors(self) -> Named:
         """Those that hold the work between steps."""
         return self.pending
-
-    @functools.cached_property
-    def _frozen_sketch(self) -> list[float]:
-        return sketch(self._frozen.values())

@@ -1,7 +1,9 @@
 """Optimizers that keep their state in unusual places, as published ones do."""
 
 import collections
+import random
 
+import numpy as np
 import torch
 
 
@@ -50,25 +52,25 @@ class CountsInGroups(Custom):
         return parameter.grad * group["seen"].rsqrt()
 
 
-class CountsInHelper(Custom):
+class CountsInSecret(Custom):
     """Only its own `state_dict` knows where the count is."""
 
     def __init__(self, parameters):
         super().__init__(parameters)
-        self.clock = Projector()
+        self.clock = bytearray(1)
 
     def begin_step(self):
-        self.clock.uses += 1
+        self.clock[0] += 1
 
     def direction(self, parameter, group):
-        return parameter.grad / self.clock.uses
+        return parameter.grad / self.clock[0]
 
     def state_dict(self):
-        return super().state_dict() | {"uses": self.clock.uses}
+        return super().state_dict() | {"steps": self.clock[0]}
 
     def load_state_dict(self, state):
         super().load_state_dict(state)
-        self.clock.uses = state["uses"]
+        self.clock[0] = state["steps"]
 
 
 class KeepsOddTensors(Custom):
@@ -102,24 +104,36 @@ class KeepsObjects(Custom):
         return parameter.grad
 
 
-class KeepsObjectsInGroups(Custom):
+class MakesObjectsLater(Custom):
+    def direction(self, parameter, group):
+        group.setdefault("projector", Projector()).uses += 1
+        return parameter.grad
+
+
+class CountsInObjects(Custom):
+    """Every trainer makes these helpers itself, so their fields can be filled in."""
+
     def __init__(self, parameters):
         super().__init__([{"params": parameters, "projector": Projector()}])
+        self.projectors, self.steps_seen, self.sums = [Projector()], set(), np.zeros(2)
+        self.projectors[0].total = torch.zeros(())
+        self.random, self.numpy_random = random.Random(0), np.random.default_rng(0)
+
+    def begin_step(self):
+        self.defaults["steps"] = self.defaults.get("steps", 0) + 1
+        self.steps_seen.add(self.defaults["steps"])
+        self.sums += self.random.random(), self.numpy_random.random()
+        self.projectors[0].total += 1
 
     def direction(self, parameter, group):
         group["projector"].uses += 1
-        return parameter.grad
+        counts = group["projector"].uses, self.projectors[0].total, sum(self.steps_seen), self.sums.sum()
+        return parameter.grad * (10 / float(sum(counts)))
 
 
-class KeepsObjectsInAttributes(Custom):
-    def __init__(self, parameters):
-        super().__init__(parameters)
-        self.projector = Projector()
-        self.projector.total = torch.zeros(())
-
+class Noisy(Custom):
     def direction(self, parameter, group):
-        self.projector.total += parameter.grad.sum()
-        return parameter.grad
+        return parameter.grad + torch.randn_like(parameter) * random.random() * np.random.rand()
 
 
 class Lookahead(torch.optim.Optimizer):

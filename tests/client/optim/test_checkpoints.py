@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from averager_client import ConfigError, DiLoCo, MismatchError, PeerError, SwarmOptimizer
-from averager_client._optim.base import VERSION
+from averager_client._optim.checkpoint import VERSION
 from tests.client.optim import old_checkpoints
 from tests.client.optim.learners import (
     BATCH,

@@ -22,6 +22,7 @@ from tests.client.optim.learners import (
     assert_same,
     batch,
     loss_of,
+    miss,
     mlp,
     sgd,
     through_a_file,
@@ -45,17 +46,28 @@ class Delayed(lr_scheduler.LRScheduler):
             self.later.step()
 
 
+class HandWritten:
+    def __init__(self, optimizer):
+        self.optimizer, self.steps = optimizer, 0
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = 0.1 / self.steps
+
+
 @pytest.mark.parametrize(
     ("inner", "schedule"),
     [
         (odd.CountsInState, halving),
         (odd.CountsInAttribute, halving),
         (odd.CountsInGroups, halving),
-        (odd.CountsInHelper, halving),
+        (odd.CountsInSecret, halving),
+        (odd.CountsInObjects, halving),
         (odd.KeepsOddTensors, halving),
         (odd.Lookahead, halving),
         (odd.Lookahead, lambda outer: halving(outer.base)),
         (sgd, Delayed),
+        (sgd, HandWritten),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Detected call of")  # the reference's, about the nested scheduler
@@ -73,6 +85,15 @@ def test_state_reaches_a_late_joiner_and_survives_a_restart_wherever_it_is_kept(
     train([restarted], 3, first=4, reference=reference)
     assert_follows(reference, restarted)
     assert restarted.lr == reference.lr
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_an_optimizer_that_adds_noise_adds_the_same_everywhere_and_leaves_the_scripts_generators_alone(swarm):
+    learners, before = [alone(swarm, inner=odd.Noisy) for _ in range(3)], torch.get_rng_state()
+    miss(learners[2], learners[:2], 3)
+    learners[2].optimizer.sync()
+    assert_identical(*learners)
+    assert torch.get_rng_state().equal(before)
 
 
 def test_state_keeps_its_layout_since_products_with_it_round_by_that(swarm):
@@ -94,7 +115,7 @@ def test_an_earlier_checkpoint_takes_attributes_back_to_their_first_values(swarm
     assert_follows(reference, learner)
 
 
-@pytest.mark.parametrize("inner", [odd.KeepsObjects, odd.KeepsObjectsInGroups, odd.KeepsObjectsInAttributes])
+@pytest.mark.parametrize("inner", [odd.KeepsObjects, odd.MakesObjectsLater])
 def test_objects_in_the_state_train_but_are_never_dropped(swarm, caplog, inner):
     learner, reference = alone(swarm, inner=inner), Loop(inner=inner)
     train([learner], 2, reference=reference)

@@ -1,0 +1,59 @@
+"""An optimizer's checkpoint: the replica, this trainer's work since the last step, and the compressor's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from averager.compression.compressors.base import Named, shapes_of
+from averager.errors import MismatchError
+from averager.replica.documents import plain_copy
+from averager.replica.replica import Tree
+from averager.wire.manifests import require_same_model
+from averager_client._optim.state.names import with_plain_names
+from averager_client._optim.work import Work
+from averager_client._rounds.checkpoint import load_states, reading, require_format, save_states
+from averager_client._rounds.context import OPTIMIZER_KEY
+from averager_client._rounds.keys import KeyState
+
+FORMAT = "averager.optimizer"
+VERSION = 1
+
+
+def save(kind: str, work: Work, key: KeyState, rank: int) -> Tree:
+    with work.changed:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "kind": kind,
+            "shared": work.replica.snapshot(),
+            "own": work.save(),
+            "compressor": save_states(rank, {OPTIMIZER_KEY: key}),
+        }
+
+
+class Checkpoint:
+    """Making one and `check` raise for anything that would stop `load_into` halfway."""
+
+    def __init__(self, state_dict: Mapping[str, Any], kind: str, rank: int) -> None:
+        state = with_plain_names(require_format(state_dict, FORMAT, VERSION, kind))
+        if state.get("kind") != kind:
+            raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {kind}.")
+        self._compressor = load_states(state.get("compressor"), rank).get(OPTIMIZER_KEY)
+        with reading():
+            self._shared, self._own = plain_copy(state["shared"]), state["own"]
+            self.weights: Named = self._shared["weights"]
+            shapes_of(self.weights)
+
+    def check(self, work: Work) -> None:
+        own = self._own
+        with reading():
+            work.replica.check(self._shared)
+            if own["samples"]:
+                require_same_model(shapes_of(own["tensors"]), shapes_of(work.pending))
+            _ = int(own["samples"]), set(own["used"]), shapes_of(own["tensors"]), shapes_of(own["buffers"])
+
+    def load_into(self, work: Work, key: KeyState) -> None:
+        with work.changing():
+            work.replica.restore(self._shared)
+            work.forget()
+            work.load(self._own)
+            key.restore(self._compressor)
