@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from tests.releases.processes import WorkerError
 from tests.releases.sides import assert_identical, leader_of, peer_of
 from tests.releases.trainer import BATCH_SIZE, Warnings, make_model
 from tests.support import together
@@ -65,6 +66,16 @@ def test_a_mixed_run_trains_as_the_release_does_alone(pair, old, kind, compressi
 def test_a_mixed_run_gathers_a_target_batch(pair):
     state = train(start_run(pair, "SwarmOptimizer", target_batch_size=10 * BATCH_SIZE), 3)[0]
     assert state["samples"] >= 3 * 10 * BATCH_SIZE
+
+
+def test_a_constant_table_needs_no_feature_and_one_that_changes_names_the_machine_to_upgrade(new, old):
+    trainers = start_run([new, old], "SwarmOptimizer")
+    for trainer in trainers:
+        trainer.set_table(1.0)
+    train(trainers, 2)
+    trainers[0].set_table(2.0)
+    with pytest.raises(WorkerError, match=f"PeerError: .*'changing-tables', which trainer '{trainers[1].name()}' lacks"):
+        trainers[0].train_until(3)
 
 
 def check_catching_up(donor, join_newcomer, kind, way):

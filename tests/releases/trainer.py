@@ -59,6 +59,9 @@ class Trainer:
             **{"batch_size": BATCH_SIZE, "scheduler": self._scheduler, **usual, **options},
         )
 
+    def set_table(self, value):
+        self._model.register_buffer("table", torch.full((3, 3), value))
+
     def set_learning_rate(self, rate):
         self._optimizer.param_groups[0]["lr"] = rate
 

@@ -37,6 +37,6 @@ class Attributes:
     def _has_changed(self, key: str, value: Any) -> bool:
         if type(value) is set:
             return value != self._initial_sets.get(key)
-        return (
-            key not in self._initial or bool(tensors_in(value)) or plain_part({key: value}) != {key: self._initial[key]}
-        )
+        if key not in self._initial or tensors_in(value):
+            return True
+        return plain_part({key: value}) != {key: self._initial[key]}

@@ -209,6 +209,18 @@ def test_what_an_optimizers_hook_does_to_a_buffer_is_part_of_the_step(swarm):
     assert_follows(reference, *learners)
 
 
+def test_weights_that_a_hook_clamps_are_clamped_in_replay_too(swarm):
+    def clamping(loop):
+        loop.inner.register_step_post_hook(lambda *_: loop.model[0].weight.data.clamp_(-0.1, 0.1))
+        return loop
+
+    learner, evaluator, reference = clamping(alone(swarm)), clamping(alone(swarm)), clamping(Loop())
+    with evaluator.averager.paused():
+        train([learner], 3, reference=reference)
+        evaluator.optimizer.sync()
+    assert_follows(reference, learner, evaluator)
+
+
 def quantization_aware(seed=0):
     model = mlp(seed).train()
     model.qconfig = quantization.QConfig(

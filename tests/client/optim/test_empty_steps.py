@@ -59,6 +59,19 @@ def test_training_goes_on_when_both_trainers_drop_a_batch_in_one_step(swarm, com
     assert learners[0].optimizer.samples_seen == 4 * BATCH
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"target_batch_size": 2 * BATCH}, MODES["diloco"][1]], ids=["plain", "target", "diloco"]
+)
+def test_training_goes_on_when_both_trainers_batches_are_wholly_masked(swarm, options):
+    learners = [Learner(averager, **options) for averager in swarm.trainers(2, patience=60)]
+    together(*(functools.partial(learner.push, math.nan, samples=0) for learner in learners))
+    assert [learner.optimizer.swarm_step for learner in learners] == [0, 0]
+    together(*(functools.partial(learner.push, 1.0, samples=2 * BATCH) for learner in learners))
+
+    assert_identical(*learners)
+    assert learners[0].optimizer.samples_seen == 4 * BATCH
+
+
 def test_an_empty_step_waits_for_a_trainer_that_has_stalled_only_until_patience_ends(swarm):
     *learners, stalled = (Learner(averager) for averager in swarm.trainers(3, min_trainers=2, patience=0.1))
     stalled.optimizer.sync()
