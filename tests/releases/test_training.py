@@ -74,7 +74,9 @@ def test_a_constant_table_needs_no_feature_and_one_that_changes_names_the_machin
         trainer.set_table(1.0)
     train(trainers, 2)
     trainers[0].set_table(2.0)
-    with pytest.raises(WorkerError, match=f"PeerError: .*'changing-tables', which trainer '{trainers[1].name()}' lacks"):
+    with pytest.raises(
+        WorkerError, match=f"PeerError: .*'changing-tables', which trainer '{trainers[1].name()}' lacks"
+    ):
         trainers[0].train_until(3)
 
 
