@@ -12,7 +12,8 @@ from averager.compression.vectors import TensorVector
 from averager.errors import OverLimit
 from averager.v1 import tensor_pb2 as pb
 from averager.wire.vector import BLOCK, chunk_ranges
-from tests import support
+from tests import hardware, support
+from tests.hardware.streams import double_late, in_a_stream_of_its_own
 
 GAP = -1.0  # fills the memory between a strided tensor's values
 
@@ -100,13 +101,12 @@ def test_contiguous_float32_is_read_without_a_copy():
     assert TensorVector([tensor]).read(BLOCK, 3 * BLOCK).data_ptr() == tensor[BLOCK:].data_ptr()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.devices("second", "cuda")
 def test_encoding_on_another_thread_waits_for_the_callers_stream_and_goes_through_pinned_memory():
-    tensor = torch.zeros(BLOCK, device="cuda")
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**9)
-        vector = TensorVector([tensor.fill_(3)])
+    tensor = torch.full([BLOCK], 1.5, device=hardware.device)
+    with in_a_stream_of_its_own():
+        double_late(tensor)
+        vector = TensorVector([tensor])
 
     chunk = support.start(vector.encode, 0, BLOCK, pb.DTYPE_FLOAT16).result()
 

@@ -1,11 +1,12 @@
-"""A frozen base whose parameters are on the meta device, as `device_map` leaves those that it offloads."""
+"""Models that `device_map` has spread out: over several devices, or with a frozen base on the meta device."""
 
 import pytest
 import torch
 from torch import nn
 
+from tests import hardware
 from tests.client.optim.learners import Learner, Loop, alone, assert_same, miss, mlp, train
-from tests.hardware.settings import each_wrapper
+from tests.hardware.settings import each_kind_of_codec, each_wrapper
 
 
 class Offloaded(nn.Module):
@@ -18,6 +19,18 @@ class Offloaded(nn.Module):
 
     def forward(self, inputs):
         return nn.functional.linear(inputs, *self._values)
+
+    def _apply(self, function):
+        return self
+
+
+class OnTheHost(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer.cpu()
+
+    def forward(self, inputs):
+        return self.layer(inputs.cpu()).to(hardware.device)
 
     def _apply(self, function):
         return self
@@ -49,3 +62,14 @@ def test_a_newcomer_with_an_offloaded_base_resumes_and_catches_up(swarm, kind):
     newcomer.optimizer.load_state_dict(newcomer.optimizer.state_dict())
     newcomer.optimizer.sync()
     assert_same(newcomer.shared, veteran.shared)
+
+
+@pytest.mark.devices("second", "cuda")
+@each_kind_of_codec
+@each_wrapper(local_steps=1)
+def test_a_model_that_is_split_between_devices_trains_like_a_whole_one(swarm, kind, compression):
+    split, whole = mlp(), mlp()
+    split[0] = OnTheHost(split[0])
+    for run, model in ("split", split), ("whole", whole):
+        train([alone(swarm, model, kind=kind, compression=compression, run=run)], 3)
+    torch.testing.assert_close(list(split.parameters()), list(whole.parameters()), check_device=False)

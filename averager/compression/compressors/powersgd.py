@@ -30,7 +30,7 @@ from averager.wire.vector import padded
 
 _P, _Q = range(2)  # the phases
 _SMALLEST_BATCH = 2**20  # values. A batch may always be as large as the largest matrix.
-_BAND_ON_CPU = 2**16  # values
+_BAND_ON_CPU = 2**18  # values
 _BAND_ON_DEVICE = 2**22
 _LARGEST_ERROR = 1e32  # leaves room for products in float32, so that no gradient can poison E
 _PERTURBATION = 1e-8  # far above float64's rounding, and below float32's

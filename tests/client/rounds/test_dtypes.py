@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests import hardware
 from tests.support import average_together, filled, noise
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -16,7 +17,6 @@ CODEC_ERRORS = {
     "powersgd:2+fp16": 2**-9,
     "powersgd:2+bf16": 2**-6,
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
 def layers():
@@ -29,13 +29,12 @@ def relative_error(found, expected):
     return ((found.cpu().double() - expected.double()).norm() / expected.double().norm()).item()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("codec", CODEC_ERRORS)
-def test_every_dtype_works_with_every_codec_mixed_in_a_model_and_across_trainers(any_swarm, codec, device):
+def test_every_dtype_works_with_every_codec_mixed_in_a_model_and_across_trainers(any_swarm, codec):
     dtypes = [DTYPES[shift:] + DTYPES[:shift] for shift in range(4)]
     models = [
         [(scale * layer).to(where, dtype) for layer, dtype in zip(layers(), own, strict=True)]
-        for scale, own, where in zip([1, 2, 4, 8], dtypes, [device, device, device, "cpu"], strict=True)
+        for scale, own, where in zip([1, 2, 4, 8], dtypes, [*[hardware.device] * 3, "cpu"], strict=True)
     ]
 
     average_together(any_swarm.trainers(4, compression=codec), models)
@@ -46,10 +45,9 @@ def test_every_dtype_works_with_every_codec_mixed_in_a_model_and_across_trainers
             assert relative_error(tensor, 3.75 * layer) < CODEC_ERRORS[codec] + torch.finfo(tensor.dtype).eps / 2
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_trainers_with_different_codecs_receive_the_same_values(any_swarm, device):
+def test_trainers_with_different_codecs_receive_the_same_values(any_swarm):
     trainers = [any_swarm.trainer(compression=codec, min_trainers=4) for codec in ("fp32", "fp16", "bf16", "int8")]
-    tensors = [noise(200_000, seed=seed).to(device) for seed in range(4)]
+    tensors = [noise(200_000, seed=seed).to(hardware.device) for seed in range(4)]
     exact = torch.stack(tensors).mean(dim=0).cpu()
 
     average_together(trainers, tensors)

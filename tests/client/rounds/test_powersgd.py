@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from averager_client import ConfigError, MismatchError, NonFiniteError, RoundTimeout
+from tests import hardware
 from tests.client.rounds.gradients import SHAPE, assert_same_state, gradients, pending_error
 from tests.support import Swarm, average_together, noise, wait_until_offered
 
@@ -237,14 +238,14 @@ def test_no_state_is_loaded_under_a_round_in_flight(swarm, saved):
         trainer.load_state_dict(saved)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.devices("second", "cuda")
 def test_a_state_moves_between_cpu_and_gpu(trained, saved):
     trained.load_state_dict(saved)
     trained.average(on_cpu := gradients(seed=1))
     error = pending_error(trained)
 
     trained.load_state_dict(saved)
-    trained.average(on_gpu := {name: tensor.cuda() for name, tensor in gradients(seed=1).items()})
+    trained.average(on_gpu := {name: tensor.to(hardware.device) for name, tensor in gradients(seed=1).items()})
 
     torch.testing.assert_close(on_gpu, on_cpu, rtol=0, atol=1e-4, check_device=False)
     torch.testing.assert_close(pending_error(trained), error, rtol=0, atol=1e-4)
