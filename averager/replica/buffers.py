@@ -94,7 +94,9 @@ class Buffers:
         """A mean of counts or indices is not what one machine would hold. A quantizer's offset is a statistic."""
         integers = {name: b for name, b in self.current().items() if name in means and not b.is_floating_point()}
         exact = [name for name in integers if name not in unchanged and not name.endswith("zero_point")]
-        for name in names_where({name: differs(integers[name], means[name].round().long()) for name in exact}):
+        for name in names_where(
+            {name: differs(integers[name], self._from_mean(name, means[name], integers[name])) for name in exact}
+        ):
             raise ConfigError(
                 f"Buffer {name!r} holds integers that each trainer changes in its own way, so there is no way to merge "
                 "them. Make it floating-point to have it averaged, or register it with persistent=False."
@@ -172,8 +174,7 @@ class Buffers:
                 current[name].copy_(values[name])
 
     def _remember(self, name: str, buffer: torch.Tensor, *, is_shared: bool = False) -> None:
-        is_packed = not buffer.is_floating_point() and buffer.numel() > _LARGEST_INTEGER_COPY
-        if is_packed or (name in self._slots.frozen and not is_shared):
+        if _is_packed(buffer) or (name in self._slots.frozen and not is_shared):
             self._excerpts[name] = excerpt(buffer).clone()
             self.last_step.pop(name, None)
         else:
@@ -203,21 +204,32 @@ class Buffers:
 
     def _finite_copy(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
         """A batch that a `GradScaler` skipped may have poisoned some values, and the last step's stand in for those."""
-        if (old := self._comparable(name, buffer)) is not None and buffer.is_floating_point():
+        if not buffer.is_floating_point():
+            return (buffer.long() - self._integer_base(name, buffer)).float()
+        if (old := self._comparable(name, buffer)) is not None:
             buffer = buffer.where(buffer.isfinite(), old)
         return buffer.float().nan_to_num(0.0, _INFINITY, -_INFINITY)
 
     def _from_mean(self, name: str, mean: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
         if not buffer.is_floating_point():
-            return mean.round().to(buffer)
+            return (mean.round().long() + self._integer_base(name, buffer)).to(buffer)
         is_infinite, old = mean.abs() > _INFINITY_THRESHOLD, self._comparable(name, buffer)
         if old is not None:
             is_infinite &= old.isinf()
         return torch.where(is_infinite, mean * torch.inf, mean).to(buffer)
 
+    def _integer_base(self, name: str, buffer: torch.Tensor) -> torch.Tensor | int:
+        """Integers travel as their change, since float32 would round a large count."""
+        old = None if _is_packed(buffer) else self._comparable(name, buffer)
+        return 0 if old is None else old.long()
+
     def _comparable(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
         old = self.last_step.get(name)
         return old.to(buffer) if old is not None and old.shape == buffer.shape else None
+
+
+def _is_packed(buffer: torch.Tensor) -> bool:
+    return not buffer.is_floating_point() and buffer.numel() > _LARGEST_INTEGER_COPY
 
 
 def _id_of(name: str) -> int:

@@ -99,10 +99,11 @@ class Replica(abc.ABC):
         history = snapshot["history"]
         return pb.History(samples=history["samples"], step=history["step"], id=bytes.fromhex(history["id"]))
 
-    def restore(self, snapshot: Mapping[str, Any]) -> None:
+    def restore(self, snapshot: Mapping[str, Any], *, keep_inner: bool = False) -> None:
         """The snapshot's optimizer state is not copied, so the caller must not use it again."""
         history = self.check(snapshot)
-        self.inner.restore(snapshot["inner"], {name: weight.dtype for name, weight in snapshot["weights"].items()})
+        if not keep_inner:
+            self.inner.restore(snapshot["inner"], {name: weight.dtype for name, weight in snapshot["weights"].items()})
         copy_into(self.shared_weights, snapshot["weights"])
         copy_into(self.outer_state, snapshot["outer"])
         self.weights.write_back()

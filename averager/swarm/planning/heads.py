@@ -59,7 +59,7 @@ def _write_statuses(
     entries: list[TrainerEntry], at_head: list[TrainerEntry], rivals: list[TrainerEntry], min_trainers: int
 ) -> None:
     head, due = max(entries, key=_samples).trainer.training.history, _is_due(at_head, min_trainers)
-    tables = sorted(set().union(*map(_tables, at_head)))[: limits.TABLES]
+    tables = set(_tables_of_step(at_head))
     for entry in entries:
         if any(offer.state == pb.OFFER_STATE_PLANNED for offer in _step_offers(entry)):
             continue  # its verdict is on the way, so it only seems to be behind
@@ -69,7 +69,7 @@ def _write_statuses(
             status.head.CopyFrom(head)
             status.donors.extend(_donors(entry, at_head))
         elif tables:
-            status.tables.extend(sorted(set(tables) - _tables(entry)))
+            status.tables.extend(sorted(tables - _tables(entry)))
         if rivals:
             status.rival.lineage = rivals[0].trainer.training.lineage
             status.rival.donors.extend(_donors(entry, rivals))
@@ -95,6 +95,12 @@ def _donors(asker: TrainerEntry, at_head: list[TrainerEntry]) -> list[pb.Donor]:
 
 def _samples(entry: TrainerEntry) -> int:
     return entry.trainer.training.history.samples
+
+
+def _tables_of_step(at_head: list[TrainerEntry]) -> list[int]:
+    """What was asked for counts too. Two offers that each lack the other's table are both refused, and then gone."""
+    asked = [e.standing.tally.tables for e in at_head if e.standing.tally.history_id == e.trainer.training.history.id]
+    return sorted(set().union(*asked, *map(_tables, at_head)))[: limits.TABLES]
 
 
 def _tables(entry: TrainerEntry) -> set[int]:

@@ -22,6 +22,7 @@ class LocalSteps(Work):
     """The model moves away from the shared weights, and `pending` gets the difference when it is sent."""
 
     replica_type = DilocoReplica
+    steps_locally = True
     local_steps: int
     batches = 0  # since the last outer step
 

@@ -29,6 +29,7 @@ class Work(abc.ABC):
     """Subclasses say what a batch adds, and what the trainer contributes."""
 
     replica_type: type[Replica]
+    steps_locally = False  # if so, the inner optimizer's state is part of the work
 
     def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers) -> None:
         trainable, frozen = split_parameters(model, wrapped)
@@ -97,7 +98,7 @@ class Work(abc.ABC):
         is_start, own = not (replica.check(snapshot).samples or replica.history.samples), replica.shared_weights
         theirs = (snapshot["weights"][name] for name in own)
         survives = is_start and distance(sketch(theirs), sketch(own.values())) < ROUNDING_16_BIT
-        replica.restore(snapshot)
+        replica.restore(snapshot, keep_inner=survives and self.steps_locally)
         if survives:
             replica.buffers.write(own_buffers)
         else:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.ao import quantization
 
 from averager_client import ConfigError, DiLoCo, MismatchError, SwarmOptimizer
+from averager_client._optim.stepper import Stepper
 from tests import hardware
 from tests.client.optim.learners import (
     BATCH,
@@ -116,6 +117,17 @@ class Rotating(Remembering):
         self.memory = self.memory.roll(1)
 
 
+class LargeCounts(Remembering):
+    def make_memory(self):
+        self.register_buffer("memory", torch.tensor([2**40 + 1, 5]))
+
+    def recall(self):
+        return self.memory[0] % 3
+
+    def learn(self, seen, inputs):
+        self.memory += 1
+
+
 class Lazy(Remembering):
     """Its lazy layer starts from ones, so that it is the same wherever it is first run."""
 
@@ -132,7 +144,19 @@ class Lazy(Remembering):
 
 @pytest.mark.parametrize("kind", [SwarmOptimizer, every_batch_diloco], ids=["swarm", "diloco"])
 @pytest.mark.parametrize(
-    "build", [Remembering, Replacing, InFrozenParameter, BesideByteMask, SizedLate, MadeLate, Masked, Rotating, Lazy]
+    "build",
+    [
+        Remembering,
+        Replacing,
+        InFrozenParameter,
+        BesideByteMask,
+        SizedLate,
+        MadeLate,
+        Masked,
+        Rotating,
+        LargeCounts,
+        Lazy,
+    ],
 )
 def test_what_a_forward_pass_learns_follows_one_machine_everywhere(swarm, build, kind):
     def make(seed=0, run="default"):
@@ -174,6 +198,23 @@ def test_a_table_travels_only_while_some_trainer_changes_it(any_swarm, compressi
     torch.testing.assert_close(learners[1].model.memory, seeded(Sometimes).memory + 4.0 * 12 / 16)
     before, changed, _, after = (total - earlier for earlier, total in itertools.pairwise(encoded))
     assert before == after < changed
+
+
+def test_trainers_that_change_different_tables_agree_on_them_in_one_exchange(any_swarm, monkeypatch):
+    def changing(name):
+        model = mlp()
+        for table in "ab":
+            model.register_buffer(table, torch.zeros(2, 2, device=hardware.device))
+        model.register_forward_pre_hook(lambda *_: (getattr(model, name).add_(2.0), None)[1])
+        return model
+
+    offers, begin = [], Stepper.begin
+    monkeypatch.setattr(Stepper, "begin", lambda *arguments: offers.append(1) or begin(*arguments))
+    learners = [Learner(averager, changing(name)) for averager, name in zip(any_swarm.trainers(2), "ab", strict=True)]
+    train(learners, 1)
+    assert_identical(*learners)
+    assert [table.unique().item() for table in learners[0].model.buffers()] == [1.0, 1.0]
+    assert len(offers) <= 4
 
 
 def test_a_constant_table_costs_no_traffic(swarm):
@@ -256,6 +297,18 @@ def test_the_first_statistics_of_a_lazy_norm_are_averaged_too(swarm):
     train(learners, 1)
     assert_identical(*learners)
     torch.testing.assert_close(learners[0].model[0].running_mean, torch.cat([batch(0), batch(0, 1)]).mean(dim=0) / 10)
+
+
+def test_diloco_keeps_its_own_momentum_when_only_the_first_buffers_differ(swarm):
+    def build():
+        return nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(WIDTH, 4))
+
+    learners = [Learner(averager, seeded(build), kind=DiLoCo) for averager in swarm.trainers(2)]
+    for index, learner in enumerate(learners):
+        learner.step(batch(0, index))
+    reference = Loop(seeded(build))
+    reference.step(batch(0, 1))
+    assert_same(learners[1].inner.state_dict()["state"], reference.inner.state_dict()["state"])
 
 
 def test_a_lazy_model_stays_lazy_if_there_is_nothing_to_take_its_shapes_from(swarm):
