@@ -76,7 +76,7 @@ class Leader:
 
     def on_notice(self, stream: StreamId, notice: pb.Notice) -> None:
         check_notice(notice, self._peer_on.get(stream, ""))
-        if notice.HasField("hello") and stream not in self._peer_on and notice.hello.peer.id != self._peers.me.id:
+        if notice.HasField("hello") and stream not in self._peer_on and self._is_meant_for_leader(notice.hello):
             self._on_hello(stream, notice.hello)
         elif follower := self._follower_on(stream):
             self._on_notice(follower, notice)
@@ -107,6 +107,10 @@ class Leader:
             self._attempts.abort_own("the leader is handing over")
             self.roster.broadcast(last_order)
         self._outbox.emit(*map(HangUp, self._peer_on))
+
+    def _is_meant_for_leader(self, hello: pb.Hello) -> bool:
+        """One that asks this peer for a tunnel was sent before it took over, and is for the last leader."""
+        return hello.peer.id != self._peers.me.id and (bool(hello.carrier) or not hello.wants_tunnel)
 
     def _on_hello(self, stream: StreamId, hello: pb.Hello) -> None:
         if len({hello.peer.id, *self.roster.followers, *self.roster.expected}) > limits.PEERS:

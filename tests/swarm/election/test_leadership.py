@@ -2,6 +2,7 @@
 
 import pytest
 
+from averager.swarm.effects import HangUp
 from averager.v1 import swarm_pb2 as pb
 from tests.simulation.trainer import Habits
 from tests.swarm.scenes import average, finish, reason, start_swarm
@@ -103,6 +104,19 @@ def test_a_tunnel_moves_when_its_carrier_dies(world):
     world.kill(carrier.machine)
 
     assert len(average(world, a, other, d, within=20)[0].names) == 3
+
+
+def test_a_leader_hangs_up_on_a_peer_that_takes_it_for_a_carrier(world):
+    a, _ = start_swarm(world, "ab")
+    node, hello = (
+        a.peer.node,
+        pb.Hello(peer=pb.PeerInfo(id="late", name="late", address="late:7700"), wants_tunnel=True),
+    )
+
+    node.on_notice(99, pb.Notice(hello=hello))
+
+    assert HangUp(99) in node.update()
+    assert "late" not in node.peers.roster
 
 
 def test_a_timeout_after_an_abort_admits_that_the_other_side_may_have_counted_it(world):
