@@ -10,7 +10,7 @@ from averager.swarm.roles.follower import Follower
 from averager.swarm.roles.leader import Leader
 from averager.transport.pipes import Pipe, pull, push
 from averager.wire import pb
-from averager.wire.greetings import is_dialable
+from averager.wire.greetings import is_reachable
 
 _MOST_HOPS = 4  # while leaders change, two peers may each take the other for one
 _REQUESTS_QUEUED = 32
@@ -32,7 +32,7 @@ class StateTransfer:
             pipe.close()
         elif host.id == peers.me.id:
             self._queue_for_donor(request, pipe)
-        elif is_dialable(host) and not request.via_leader:
+        elif is_reachable(host) and not request.via_leader:
             self._tasks.spawn(pull(request, self._dialer.channel(peers.address_of(host), host.id), pipe))
         elif isinstance(role, Follower):
             self._tasks.spawn(pull(request, self._towards_leader(role), pipe))

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from averager.peer import transfer
 from averager.peer.rounds import Rounds
 from averager.swarm.membership import runs
 from averager.swarm.membership.roster import Roster
@@ -13,6 +14,7 @@ from averager.swarm.planning.countdowns import Countdowns
 from averager.swarm.planning.scheduler import Scheduler
 from averager.swarm.roles import leader
 from averager.swarm.roles.seeker import Seeker
+from averager.wire.greetings import is_dialable
 from averager_client._link.remote import RemoteAttachment
 from averager_client._optim.catch_up.download import Download
 from averager_client._optim.stepper import Stepper
@@ -76,6 +78,11 @@ def test_connections_that_outlive_a_peers_address(monkeypatch, finds):
     monkeypatch.setattr(Roster, "add", add_unchecked)
     pin(monkeypatch, Node, "_last_followed", "")
     finds("a step that", seed=177)
+
+
+def test_a_newcomer_that_dials_a_donors_old_address(monkeypatch, finds):
+    monkeypatch.setattr(transfer, "is_reachable", is_dialable)
+    finds("a step that", seed=1355)
 
 
 def test_a_step_that_raises_after_its_mean_was_lost(monkeypatch, finds):
