@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test simulate fuzz lint proto bench bench-scale bench-robustness bench-quality bench-training chaos
-.PHONY: test-examples compose-test check-install check-manifests
+.PHONY: conformance test-examples compose-test check-install check-manifests
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
@@ -20,6 +20,10 @@ SEEDS ?= 100000
 FIRST ?= 0
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS) --first $(FIRST)
+
+# For less than everything: make conformance ARGS="-k SOAP". Unless offline, GaLore's imports download a kernel.
+conformance: .venv-conformance/installed
+	HF_HUB_OFFLINE=1 .venv-conformance/bin/pytest --numprocesses auto tests/conformance/everything.py $(ARGS)
 
 # For longer: make fuzz ARGS="--seconds 600 --only invite"
 fuzz: .venv/installed-dev
@@ -99,4 +103,10 @@ check-manifests: .venv/installed-dev
 .venv-examples/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-examples
 	.venv-examples/bin/python $(PIP) --editable '.[examples]' pytest pytest-asyncio pytest-timeout
+	touch $@
+
+# Apart from .venv, so that nothing else comes to depend on these optimizers.
+.venv-conformance/installed: pyproject.toml constraints.txt tests/conformance/requirements.txt
+	$(PYTHON) -m venv .venv-conformance
+	.venv-conformance/bin/python $(PIP) --editable . --requirement tests/conformance/requirements.txt
 	touch $@
