@@ -77,7 +77,7 @@ class Node:
             self._joining.update()
             if (fault := self._joining.permanent_fault()) is not None:
                 self.member.refuse_all(fault, sentence("; ".join(self._joining.troubles())))
-            self.member.update()
+            self.member.update(is_stranded=self.is_stranded)
             self._update_role(role)
             if self.role is role and not (isinstance(role, Leader) and self.member.changed):
                 break

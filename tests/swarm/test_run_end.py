@@ -44,6 +44,27 @@ def test_so_does_an_outbound_only_one(world):
     assert average(world, trainers[2], within=12)[0].refusal.fault == pb.FAULT_RUN_ENDED
 
 
+def test_so_does_an_outbound_only_one_that_holds_an_attempt_which_no_leader_will_judge(world):
+    a, b = start_swarm(world, "ab", {"b": {"outbound_only": True}})
+    _, call = a.average(), b.average()
+    world.expect("b to hold the attempt", lambda: not b.peer.member.is_idle, within=1)
+    world.freeze(b.machine)
+    world.cut([a.machine], [b.machine], one_way=True)
+    world.run(8)
+    world.kill(a.machine)
+    world.mend()
+    world.thaw(b.machine)
+
+    assert finish(world, call, within=12)[0].refusal.fault == pb.FAULT_RUN_ENDED
+
+
+def test_so_does_a_leader_that_had_not_yet_found_a_peer_to_be_outbound_only(world):
+    trainers = start_swarm(world, "abc", {"b": {"dialable": False}})
+    finish_without(world, trainers[0], trainers, end=world.close)
+
+    assert average(world, trainers[0], within=18)[0].refusal.fault == pb.FAULT_RUN_ENDED
+
+
 def test_a_trainer_that_wakes_behind_a_cut_link_waits_for_the_others(world):
     a, b, c = start_swarm(world, "abc")
     world.freeze(c.machine)

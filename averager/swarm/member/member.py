@@ -140,11 +140,12 @@ class Member:
             held.progress.reason = news.reason[:_LONGEST_REASON]
             self.changed |= bool(news.stage or news.norms)
 
-    def update(self) -> None:
+    def update(self, *, is_stranded: bool) -> None:
+        """Ends the calls of runs that have ended. One in an attempt first gets its verdict, if a leader can give it."""
         for trainer_id, trainer in self.trainers.items():
             if reason := trainer.end_of_run(self._clock):
                 for key in self.reasons(trainer_id):
-                    if not self.is_unsettled(trainer_id, key):
+                    if is_stranded or not self.is_unsettled(trainer_id, key):
                         self.refuse(trainer_id, key, pb.FAULT_RUN_ENDED, reason)
 
     # Queries.

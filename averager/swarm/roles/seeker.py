@@ -82,7 +82,7 @@ class Seeker:
     def exited_during_stall(self) -> pb.PeerInfo | None:
         """One of the other peers, if all were embedded in trainers, and have exited while this peer was stalled."""
         peers, latest = self._peers, self._contacts.latest
-        others = [peer for peer in peers.roster.values() if is_dialable(peer) and peer.id != peers.me.id]
+        others = [peer for peer in peers.roster.values() if is_reachable(peer) and peer.id != peers.me.id]
         if not self._has_stalled or any(peer.standalone for peer in (peers.me, *others)):
             return None
         have_exited = all(latest(peers.address_of(peer), since=self._since) == CLOSED_PORT for peer in others)
