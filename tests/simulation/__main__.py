@@ -9,19 +9,24 @@ import traceback
 from tests.simulation.seeds import failure_of, prepare
 
 _MOST_FAILURES = 20
+_WORLDS = "nodes", "training"  # of even and odd seeds
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("--seeds", type=int, default=100_000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--only", choices=_WORLDS, help="skip the seeds of the other kind of world")
     parser.add_argument("--jobs", type=int, help="processes; one for each core by default")
     parser.add_argument("--replay", type=int, metavar="SEED", help="print one seed's transcript")
     parser.add_argument("--messages", action="store_true", help="with --replay: every control message too")
     options = parser.parse_args()
     if options.replay is not None:
         return replay(options.replay, options.messages)
-    return sweep(range(options.first, options.first + options.seeds), options.jobs)
+    seeds = range(options.first, options.first + options.seeds)
+    if options.only:
+        seeds = seeds[(seeds.start + _WORLDS.index(options.only)) % 2 :: 2]
+    return sweep(seeds, options.jobs)
 
 
 def replay(seed, traces_messages):
