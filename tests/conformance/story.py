@@ -61,7 +61,7 @@ class Story:
         self._sizes = _EQUAL_SIZES if case.magnifies_rounding else _UNEQUAL_SIZES
         self._trainers = {}  # by seat
         self._batches, self._batches_a_step = 0, LOCAL_STEPS if self._is_diloco else 1
-        self._weights_at_last_step = self._reference.script(0).weights()
+        self._weights_at_last_step = initial_weights(case)
         self._averagers = ExitStack()
 
     def play(self):
@@ -184,6 +184,12 @@ class Story:
 
     def _is_anyone_waiting(self):
         return any(t["waiting"] for t in self._trainers[0].averager.status()["runs"][self._run]["trainers"])
+
+
+def initial_weights(case):
+    script = Script(case)
+    script.backward(batch(0, 0, 2))  # a lazy model has none until now
+    return script.weights()
 
 
 def saved(optimizer):
