@@ -26,6 +26,8 @@ class Recipe:
     patience_seconds: float = 3.0
     model_values: int = 4096
     is_seeded: bool = True  # so that all start from the same weights
+    has_late_shapes: bool = False
+    table_chance: float = 0.0  # that a batch changes each of the model's tables
     averages_loss: str | None = None  # on a second key: "after" each step, or "during" it
     loss_timeout_seconds: float | None = None
     last_step: float = math.inf
@@ -129,9 +131,11 @@ class Trainer(Program):
         recipe = self.recipe
         if recipe.optimizer is None:
             return
-        replica = ChainReplica("" if recipe.is_seeded else str(self.world.random.random()), recipe.model_values)
+        weights = "" if recipe.is_seeded else str(self.world.random.random())
+        replica = ChainReplica(weights, recipe.model_values, has_late_shapes=recipe.has_late_shapes)
         kind = ChainDiLoCo if recipe.optimizer == "DiLoCo" else ChainSwarmOptimizer
         self._optimizer = kind(self._averager, replica, 3 * _BATCH_SIZE * (recipe.optimizer == "target batch size"))
+        self._optimizer.work.table_chance = recipe.table_chance
         if self.checkpoint:
             replica.restore(self.checkpoint)
             self.log(f"Resumes at step {self.step}")

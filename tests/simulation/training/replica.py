@@ -26,7 +26,7 @@ from tests.simulation.training.process import Condition, current_process
 _SHAPE = 16, 16  # one block
 _STATE_BYTES = 8
 _METADATA = StepMetadata({"lr": 1.0}, {}).encode()
-_NO_BUFFERS = SimpleNamespace(current=dict, statistics_among=dict, shapes={})
+_TABLES = {1: "codebook", 2: "queue"}  # by id
 
 
 def _hash(data):
@@ -35,28 +35,45 @@ def _hash(data):
 
 @cache
 def _ballast(values):
-    """It gives a snapshot its size, by which a donor chooses between that and replay."""
-    return {"w": torch.zeros(values)}
+    """Zeros of some size. By the weights' size a donor chooses between a snapshot and replay."""
+    return {"zeros": torch.zeros(values)}
+
+
+class _Buffers:
+    """None, or one statistic that gets its shape from the first batch, and so changes the lineage."""
+
+    statistics_among = dict
+
+    def __init__(self, *, has_late_shapes):
+        self.values, self.shapes = _ballast(0) if has_late_shapes else {}, {}
+
+    def size(self):
+        self.values = self.values and _ballast(4)
+
+    def current(self):
+        return self.values
 
 
 class ChainReplica:
     disown_history = Replica.disown_history
 
-    def __init__(self, initial_weights, model_values):
+    def __init__(self, initial_weights, model_values, *, has_late_shapes):
         self.state = _hash(initial_weights.encode())
         self.history = pb.History(id=2 * self.state)
         self.ballast = _ballast(model_values)
-        self.weights, self.buffers = SimpleNamespace(parameters={}), _NO_BUFFERS
+        self.weights, self.buffers = SimpleNamespace(parameters={}), _Buffers(has_late_shapes=has_late_shapes)
 
     def snapshot(self):
         history = {"samples": self.history.samples, "step": self.history.step, "id": self.history.id.hex()}
-        return {"history": history, "weights": self.ballast, "inner": self.state.hex(), "outer": {}, "buffers": {}}
+        tensors = {"weights": self.ballast, "outer": {}, "buffers": self.buffers.values}
+        return {"history": history, "inner": self.state.hex(), **tensors}
 
     def check(self, snapshot):
         return pb.History(**snapshot["history"] | {"id": bytes.fromhex(snapshot["history"]["id"])})
 
     def restore(self, snapshot):
         self.history, self.state = self.check(snapshot), bytes.fromhex(snapshot["inner"])
+        self.buffers.values = snapshot["buffers"]
 
 
 class ChainWork:
@@ -64,13 +81,15 @@ class ChainWork:
         self.replica, self.pending = replica, replica.ballast
         self.samples = self.last_batch = self.batches = 0
         self.expected_tables = set()
+        self.table_chance = 0.0  # that a batch changes each table
         self.changed = Condition()
         self.held = []  # the ids of the histories that steps have led the replica to
         self.will_drift = False
         self._process = current_process()
         self._invariants = self._process.world.invariants
         self._gradient = np.zeros(_SHAPE, np.float32)
-        self._payload = Payload({"w": torch.from_numpy(self._gradient)})
+        self._tensors = {"gradient": torch.from_numpy(self._gradient)}
+        self._changed_tables = set()
 
     @contextmanager
     def changing(self):
@@ -83,26 +102,34 @@ class ChainWork:
 
     def add_batch(self, samples, *, is_dropped):
         self.batches, self.last_batch = self.batches + 1, samples
-        if not is_dropped:
-            if not self.samples:
-                self._gradient[0, :_STATE_BYTES] = list(self.replica.state)
-            self._gradient[1, 0] = self._process.world.random.random()
-            self.samples += samples
+        self.replica.buffers.size()
+        if is_dropped:
+            return
+        random = self._process.world.random
+        if not self.samples:
+            self._gradient[0, :_STATE_BYTES] = list(self.replica.state)
+        self._gradient[1, 0] = random.random()
+        self._changed_tables.update(table for table in _TABLES if random.random() < self.table_chance)
+        self.samples += samples
 
     def contribution(self):
-        return self._payload
+        return self.payload(self._changed_tables | self.expected_tables)
 
     def payload(self, table_ids):
-        return self._payload
+        tables = {_TABLES[table]: torch.tensor([float(table in self._changed_tables)]) for table in sorted(table_ids)}
+        return Payload(self._tensors, self.replica.buffers.values | tables)
 
     def propose(self, payload, settings):
-        return pb.Step(history=self.replica.history, note=_METADATA, unused=b"\0")
+        tables = [table for table, name in _TABLES.items() if name in payload.exact]
+        return pb.Step(history=self.replica.history, note=_METADATA, unused=b"\0", tables=tables)
 
     def apply(self, step, mean):
         replica, has_drifted = self.replica, self.will_drift
         computed_at = self._gradient[0, :_STATE_BYTES].round().astype(np.uint8).tobytes()
         self._invariants.on_step(self._process.machine, replica.history, is_own=computed_at == replica.state)
-        replica.state = _hash(replica.state + self._gradient.tobytes() + b"drift" * has_drifted)
+        tables = {table: float(mean.exact[name]) for table, name in _TABLES.items() if name in mean.exact}
+        self.expected_tables = {table for table, change in tables.items() if change}
+        replica.state = _hash(replica.state + self._gradient.tobytes() + f"{tables} {has_drifted}".encode())
         replica.history, self.will_drift = history_after(step.plan), False
         if has_drifted:
             replica.disown_history()
@@ -110,7 +137,7 @@ class ChainWork:
         return not has_drifted
 
     def forget(self):
-        self.samples = 0
+        self.samples, self._changed_tables = 0, set()
         if self.replica.history.step:
             self.batches = 0
 
@@ -130,7 +157,7 @@ class _ChainOptimizer:
     def start(self):
         if self._stepper is None:
             key = KeyState(self._trainer.compression)
-            self._stepper = Stepper(self._trainer, self.work, key, "a hash chain", self._target, lambda _: {})
+            self._stepper = Stepper(self._trainer, self.work, key, "ChainOptimizer", self._target, lambda _: {})
             self._stepper.publish(confirm=False)
         return self._stepper
 
@@ -154,23 +181,24 @@ class ChainDiLoCo(_ChainOptimizer, DiLoCo):
 
 
 class TwoPhases(Dense):
-    """In place of PowerSGD. It sends the whole vector twice, and like PowerSGD must learn whether it was counted."""
+    """In place of PowerSGD. It sends the tensors twice, and like PowerSGD must learn whether it was counted."""
 
     phases = 2
 
     def __init__(self, payload, weight, rank, state):
         super().__init__(payload, weight)
-        self._state = state
+        self._first_phase, self._state = Dense(Payload(payload.tensors), weight), state
 
     def vector(self, means):
-        if means:
-            process = current_process()
-            process.world.reach("between phases", process.machine)
-            process.world.compute(0.05)
+        if not means:
+            return self._first_phase.vector(means)
+        process = current_process()
+        process.world.reach("between phases", process.machine)
+        process.world.compute(0.05)
         return super().vector(means)
 
     def lengths(self):
-        return 2 * super().lengths()
+        return self._first_phase.lengths() + super().lengths()
 
     def expand(self, means, into):
         super().expand(means[1:], into)

@@ -197,7 +197,9 @@ class Storm:
         world, random = self._world, self._random
         victim = world.programs[random.choice([at_hand, at_hand, random.choice(world.machines)])]
         faults = [self._kill, self._kill, self._interrupt, self._freeze, self._cut, self._cut, self._reset, self._reset]
-        faults += [self._restart_trainers, self._spoil_batches]
+        faults += [self._lag, self._restart_trainers, self._spoil_batches]
+        if victim.machine is not world.machines[0]:
+            faults.append(self._move)
         if isinstance(victim, Trainer):
             faults += [self._stall, self._pause, self._drift, self._crash]
         self._later(random.choice([0, 0, 0.02]), random.choice(faults), victim)
@@ -240,6 +242,14 @@ class Storm:
         for socket in self._random.choice([sockets, self._random.sample(sockets, len(sockets[:1]))]):
             self._world.reset(socket)
 
+    def _lag(self, program):
+        program.log("LAGS")
+        program.machine.latency_seconds = self._random.uniform(0.1, 1.0)
+        self._world.clock.after(self._duration(), setattr, program.machine, "latency_seconds", 0.005)
+
+    def _move(self, program):
+        self._world.move(program.machine)
+
     def _spoil_batches(self, program):
         batches, everyone = self._random.randint(1, 2), self._random.random() < 0.6
         for trainer in self._world.trainers:
@@ -271,6 +281,8 @@ def _recipe(random, **fixed):
         patience_seconds=random.choice([1.5, 3.0, 10.0]),
         model_values=random.choice([256, 4096]),  # a snapshot is cheaper than two steps, or than many
         is_seeded=random.random() < 0.5,
+        has_late_shapes=random.random() < 0.2,
+        table_chance=random.choice([0, 0, 0, 0.3]),
         averages_loss=random.choice([None, None, None, None, "after", "during"]),
     )
     recipe = dataclasses.replace(recipe, **fixed)
