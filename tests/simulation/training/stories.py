@@ -281,8 +281,8 @@ def _recipe(random, **fixed):
         patience_seconds=random.choice([1.5, 3.0, 10.0]),
         model_values=random.choice([256, 4096]),  # a snapshot is cheaper than two steps, or than many
         is_seeded=random.random() < 0.5,
-        has_late_shapes=random.random() < 0.2,
-        table_chance=random.choice([0, 0, 0, 0.3]),
+        has_late_shapes=random.random() < 0.25,
+        table_chance=random.choice([0, 0, 0.4]),
         averages_loss=random.choice([None, None, None, None, "after", "during"]),
     )
     recipe = dataclasses.replace(recipe, **fixed)

@@ -1,0 +1,26 @@
+"""What seeds have found, each told as one short scene."""
+
+import pytest
+
+from tests.simulation.training.programs import Recipe
+from tests.simulation.training.world import TrainingWorld
+
+
+@pytest.fixture
+def world():
+    """Its transcript is shown when a test fails."""
+    with TrainingWorld() as world:
+        yield world
+        print(world.transcript)
+        world.invariants.conclude()
+
+
+@pytest.mark.parametrize("compression", ["fp32", "powersgd:1"])
+def test_trainers_that_change_different_tables_come_to_one_offer(world, compression):
+    server, recipe = world.add_server("a"), Recipe(compression=compression, table_chance=0.3)
+    trainers = [world.add_trainer(name, recipe, server=server) for name in "bc"]
+    for program in server, *trainers:
+        world.start(program)
+
+    for _ in range(25):
+        world.expect_step(trainers, within=3)
