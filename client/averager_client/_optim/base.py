@@ -186,9 +186,11 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def _start_from_run(self, trainable: Parameters) -> bool:
         """For lazy parameters before their first forward pass. Returns false if the run has no step to give."""
         self._require_usable()
-        if not (rival := find_rival(self._trainer)).donors:
+        snapshot = fetch_snapshot(
+            self._trainer, lambda: find_rival(self._trainer), lambda _, found: require_fit(trainable, found["weights"])
+        )
+        if snapshot is None:
             return False
-        snapshot = fetch_snapshot(self._trainer, rival, lambda snapshot: require_fit(trainable, snapshot["weights"]))
         with shaped_like(trainable, snapshot["weights"]):
             work = self._new_work()
             with checking():

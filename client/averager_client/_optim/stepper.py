@@ -4,10 +4,8 @@
 - The journal holds consecutive steps up to the replica's history, or nothing.
 """
 
-import asyncio
 import hashlib
 import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -15,7 +13,7 @@ from typing import Any
 import torch
 
 from averager.compression.compressors.base import Named, Payload
-from averager.errors import Behind, DonorFailed, MismatchError, NonFiniteError, NoWeight, PeerError, ProtocolError
+from averager.errors import Behind, MismatchError, NonFiniteError, NoWeight, PeerError, ProtocolError
 from averager.replica.journal import Journal
 from averager.replica.replica import Replica, Tree, require_no_nan
 from averager.replica.steps import CommittedStep
@@ -24,7 +22,8 @@ from averager.wire.manifests import digest_of
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
 from averager_client._optim.catch_up.donor import DonorService
-from averager_client._optim.catch_up.download import Download, checking, giving_up
+from averager_client._optim.catch_up.download import Download, checking
+from averager_client._optim.catch_up.retries import Retries
 from averager_client._optim.catch_up.rivals import fetch_snapshot
 from averager_client._optim.work import Work
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
@@ -39,7 +38,6 @@ ReadSettings = Callable[[Replica], Tree]
 
 _LARGEST_SNAPSHOT_MODELS = 16  # no optimizer's state is anywhere near this many times its model
 _LARGEST_SNAPSHOT_EXTRA_BYTES = 2**28
-_TRIES_A_DONOR = 3
 
 
 class Stepper:
@@ -137,25 +135,18 @@ class Stepper:
 
     def catch_up(self, *, returning: bool) -> None:
         """With `returning`, the run is asked to wait for this trainer once it is close."""
-        replica, failures = self._replica, Counter[str]()
-        deadline: Deadline | None = None  # it runs while downloads fail
+        replica, retries = self._replica, Retries(self._trainer.timeout_seconds)
         had_work = bool(self._work.samples and replica.history.samples)
         while (status := self.publish(confirm=True)).donors:
-            donor = min(status.donors, key=lambda donor: failures[donor.trainer])
-            # Every other try goes through the leader, which may reach a donor that this peer cannot.
-            via_leader = failures[donor.trainer] % 2 == 1
-            request = pb.StateRequest(donor=donor, since=replica.history, head=status.head, via_leader=via_leader)
+            request = retries.next_request(status.donors)
+            request.MergeFrom(pb.StateRequest(since=replica.history, head=status.head))
             try:
                 self._fetch(request, returning=returning)
             except (ProtocolError, MismatchError) as error:
-                failures[donor.trainer] += 1
-                if isinstance(error, DonorFailed | MismatchError) and failures[donor.trainer] >= _TRIES_A_DONOR:
-                    raise giving_up(donor, error) from None  # it is the donor with the fewest failures
-                deadline = deadline or Deadline(self._trainer.timeout_seconds)
-                self._pause_after(f"catching up from {donor.name!r} failed: {error}", failures.total(), deadline)
+                retries.failed(request.donor, error)
                 continue
-            deadline = None
-            logger.info("Caught up from %r, to step %d.", donor.name, replica.history.step)
+            retries.succeeded()
+            logger.info("Caught up from %r, to step %d.", request.donor.name, replica.history.step)
             if not returning and replica.history.samples >= request.head.samples:
                 self.publish(confirm=True)
                 break  # a run that does not wait would always be a little further
@@ -167,11 +158,12 @@ class Stepper:
 
     def _join_rival(self) -> bool:
         """Takes on the state and the late shapes of a lineage that has come further, if there is one."""
-        rival = self.publish(confirm=True).rival
-        if not rival.donors or rival.lineage in self._trainer.former_lineages:  # it has left those on purpose
-            return False
 
-        def check(snapshot: Tree) -> None:
+        def find() -> pb.Rival:
+            rival = self.publish(confirm=True).rival
+            return pb.Rival() if rival.lineage in self._trainer.former_lineages else rival  # it left those on purpose
+
+        def check(rival: pb.Rival, snapshot: Tree) -> None:
             self._replica.check(snapshot)
             if self._lineage_with(snapshot["buffers"]) != rival.lineage:
                 raise MismatchError(
@@ -179,7 +171,8 @@ class Stepper:
                     "other buffers, or another target_batch_size, PowerSGD rank or reduction."
                 )
 
-        snapshot = fetch_snapshot(self._trainer, rival, check, self._largest_bytes)
+        if (snapshot := fetch_snapshot(self._trainer, find, check, self._largest_bytes)) is None:
+            return False
         with self._work.changing():
             self._take_in({"snapshot": snapshot})
         self.is_late = True
@@ -252,13 +245,6 @@ class Stepper:
 
     def _lengths_for(self, step: pb.Step) -> list[int]:
         return self._trainer.compression.compressor(self._work.payload(step.tables)).lengths()
-
-    def _pause_after(self, reason: str, failures: int, deadline: Deadline) -> None:
-        if failures.bit_count() == 1:  # at each power of two
-            logger.warning("Trying again, after %s.", reason)
-        if deadline.elapsed_seconds >= deadline.seconds and failures > 1:
-            raise deadline.expired(reason)
-        background.run(asyncio.sleep(min(0.02 * 2 ** min(failures, 6), 1.0)))
 
     def _show_step(self) -> None:
         activity, step = self._trainer.activity, self._replica.history.step

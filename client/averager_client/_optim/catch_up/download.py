@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from averager.errors import AveragerError, ConfigError, DonorFailed, MismatchError, PeerError, ProtocolError, Unsendable
+from averager.errors import DonorFailed, ProtocolError, Unsendable
 from averager.replica.documents import Reader
 from averager.replica.replica import Tree
-from averager.text import printable, sentence
+from averager.text import printable
 from averager.wire import pb
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
@@ -29,12 +29,6 @@ def checking() -> Iterator[None]:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
-
-
-def giving_up(donor: pb.Donor, error: AveragerError) -> AveragerError:
-    """The error for the caller, once no donor is worth asking again."""
-    kind = {Unsendable: ConfigError, MismatchError: MismatchError}.get(type(error), PeerError)
-    return kind(sentence(f"catching up from {donor.name!r} failed: {error}".rstrip(".")))
 
 
 class Download:

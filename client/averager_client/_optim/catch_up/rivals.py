@@ -4,16 +4,17 @@ A model with lazy tensors has other shapes until its first forward pass, so the 
 Only a snapshot tells such a model from one that really differs, and its header is enough for that.
 """
 
-import itertools
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from averager import limits
 from averager.errors import ProtocolError
 from averager.replica.replica import Tree, require_no_nan
 from averager.wire import pb
 from averager_client._link.waiting import Deadline
-from averager_client._optim.catch_up.download import Download, checking, giving_up
+from averager_client._optim.catch_up.download import Download, checking
+from averager_client._optim.catch_up.retries import Retries
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 
 
@@ -24,18 +25,22 @@ def find_rival(trainer: TrainerContext) -> pb.Rival:
 
 
 def fetch_snapshot(
-    trainer: TrainerContext, rival: pb.Rival, check: Callable[[Tree], object], largest_bytes: int = 4 * limits.VALUES
-) -> Tree:
-    """The rival must have donors. `check` is as for `Download`."""
-    for via_leader, donor in itertools.product((False, True), rival.donors):
-        request = pb.StateRequest(donor=donor, via_leader=via_leader)
+    trainer: TrainerContext,
+    find: Callable[[], pb.Rival],
+    check: Callable[[pb.Rival, Tree], object],
+    largest_bytes: int = 4 * limits.VALUES,
+) -> Tree | None:
+    """None if `find` names no donor. It is asked anew for each try, since donors come and go."""
+    retries = Retries(trainer.timeout_seconds)
+    while (rival := find()).donors:
+        request = retries.next_request(rival.donors)
         try:
-            with closing(Download(trainer, request, largest_bytes, check)) as download:
+            with closing(Download(trainer, request, largest_bytes, partial(check, rival))) as download:
                 document = next(download.documents(), {})
             with checking():
                 snapshot: Tree = document["snapshot"]
                 require_no_nan(snapshot)
                 return snapshot
         except ProtocolError as error:
-            failure = giving_up(donor, error)
-    raise failure
+            retries.failed(request.donor, error)
+    return None
