@@ -15,22 +15,26 @@ import torch
 
 from averager.compression.compressors.base import Named, Payload, shapes_of
 from averager.compression.finite import require_finite
-from averager.errors import MismatchError
+from averager.errors import ConfigError, MismatchError
 from averager.replica.buffers import Buffers
+from averager.replica.buffers.slots import short_id
 from averager.replica.documents import Document, plain_copy, plain_part
 from averager.replica.drift import DriftDetector
 from averager.replica.inner import InnerOptimizer
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
 from averager.replica.weights import Weights
+from averager.text import list_names
 from averager.wire import pb
 from averager.wire.history import history_after
 from averager.wire.manifests import require_same_model
-from averager.wire.step_metadata import distance, holds_nan
+from averager.wire.step_metadata import StepMetadata, distance, holds_nan
 
 logger = logging.getLogger("averager")
 
 Tree = dict[str, Any]
+
+_LARGEST_GAP_OF_EFFECTS = 5e-2  # they may follow weights that have drifted, or be rounded to bf16
 
 
 class Replica(abc.ABC):
@@ -42,7 +46,7 @@ class Replica(abc.ABC):
         self.weights, self.buffers, self.inner = weights, buffers, inner
         self.outer_state: dict[str, torch.Tensor] = {}  # any further tensors, one for each weight
         self.history = pb.History()
-        self._drift = DriftDetector()
+        self._drift = DriftDetector(is_elementwise=True)
 
     @property
     def shared_weights(self) -> dict[str, torch.Tensor]:
@@ -55,7 +59,9 @@ class Replica(abc.ABC):
 
     def start_history(self) -> None:
         """Its id is a hash of the state, so that trainers that start alike have nothing to fetch."""
-        state = [self.shared_weights, self.buffers.as_of_last_step, plain_part(self.inner.state())]
+        state: list[Any] = [self.shared_weights, self.buffers.as_of_last_step, plain_part(self.inner.state())]
+        if further := self.inner.further_state():  # the first release hashed none
+            state.append(further)
         self.history = pb.History(id=Document(state).digest()[:16])
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
@@ -63,9 +69,9 @@ class Replica(abc.ABC):
         metadata, unused = step.metadata, mean.names_in(step.plan.step.unused)
         self.inner.require_same_groups(metadata.group_digests, "the run")
         gap = distance(metadata.sketch, sketch(self.shared_weights.values())) if metadata.sketch else 0.0
+        self._require_same_step_effects(metadata)
         self.buffers.apply(mean.exact, unused, metadata.counters)
         self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
-        self.buffers.settle()  # an optimizer's hook may have changed them, and then has on every replica
         self.history = history_after(step.plan)
         if not (metadata.sketch and math.isfinite(metadata.sketch[0]) and self._drift.observe(gap)):
             return True
@@ -85,6 +91,7 @@ class Replica(abc.ABC):
             "weights": plain_copy(self.shared_weights),
             "outer": plain_copy(self.outer_state),
             "buffers": plain_copy(self.buffers.as_of_last_step),
+            "learned": sorted(self.buffers.baseline.learned),
             "inner": self.inner.snapshot(),
         }
 
@@ -94,7 +101,7 @@ class Replica(abc.ABC):
         if bool(snapshot["outer"]) != bool(self.outer_state):
             raise MismatchError("The state is for the other one of SwarmOptimizer and DiLoCo.")
         require_same_model(shapes_of(snapshot["outer"]), shapes_of(self.outer_state))
-        self.buffers.check(snapshot["buffers"])
+        self.buffers.check(snapshot["buffers"], snapshot.get("learned", ()))
         self.inner.check(snapshot["inner"])
         history = snapshot["history"]
         return pb.History(samples=history["samples"], step=history["step"], id=bytes.fromhex(history["id"]))
@@ -107,8 +114,23 @@ class Replica(abc.ABC):
         copy_into(self.shared_weights, snapshot["weights"])
         copy_into(self.outer_state, snapshot["outer"])
         self.weights.write_back()
-        self.buffers.restore(snapshot["buffers"])
+        self.buffers.restore(snapshot["buffers"], snapshot.get("learned", ()))
+        self.inner.enter_train_mode()  # the first release saved whichever mode it was in
         self.history = history
+
+    def step_effects(self) -> dict[str, list[float]]:
+        """A sketch of the buffers that the optimizer or its hooks changed in the last step, under their names' id."""
+        names, copies = self.buffers.changed_by_step, self.buffers.baseline.copies
+        return {str(short_id(repr(names))): sketch(copies[name] for name in names)} if names else {}
+
+    def _require_same_step_effects(self, metadata: StepMetadata) -> None:
+        for names_id, own in self.step_effects().items():
+            if distance(metadata.step_effects.get(names_id, own), own) > _LARGEST_GAP_OF_EFFECTS:
+                raise ConfigError(
+                    f"The inner optimizer or a hook on it changes {list_names(self.buffers.changed_by_step)} "
+                    "differently on each trainer. What it reads must be in the model's state_dict(), which a buffer "
+                    "with persistent=False is not."
+                )
 
 
 def copy_into(destination: Mapping[str, torch.Tensor], source: Mapping[str, torch.Tensor]) -> None:

@@ -1,11 +1,15 @@
 """What a step does to a replica under each of the two optimizers."""
 
+from contextlib import ExitStack
+
 import torch
 
 from averager.compression.compressors.base import Named
 from averager.compression.devices import stack_on
 from averager.replica.buffers import Buffers
+from averager.replica.drift import MATMUL_GAP, DriftDetector
 from averager.replica.inner import InnerOptimizer
+from averager.replica.inner.randomness import seeded
 from averager.replica.replica import Replica, Tree
 from averager.replica.weights import Weights, float32_zeros
 
@@ -18,11 +22,22 @@ class GradientReplica(Replica):
 
     steps_between_sketches = 16
 
+    def __init__(self, weights: Weights, buffers: Buffers, inner: InnerOptimizer) -> None:
+        super().__init__(weights, buffers, inner)
+        if inner.wrapped.multiplies_matrices:
+            self._drift = DriftDetector(is_elementwise=False, expected_gap=MATMUL_GAP)
+        elif not inner.wrapped.is_from_torch:
+            self._drift = DriftDetector(is_elementwise=False)
+
     def _update(self, settings: Tree, means: Named) -> None:
         if settings["max_grad_norm"] is not None and means:
             _clip(list(means.values()), settings["max_grad_norm"])
         self.inner.set_hyperparameters(settings["groups"])
-        self.inner.step(means, seed=self.history.step)
+        with ExitStack() as guards:
+            if self.inner.wrapped.runs_foreign_code:
+                guards.enter_context(self.buffers.keeping_changes())
+                guards.enter_context(seeded(self.history.step, self.weights.device))
+            self.inner.step(means)
         self.inner.schedule.advance_to(self.history.step + 1)
 
 

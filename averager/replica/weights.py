@@ -25,6 +25,11 @@ class Weights:
         """The weights at full precision. After changing them, call `write_back`."""
         return {name: self._masters.get(name, parameter.detach()) for name, parameter in self.parameters.items()}
 
+    @property
+    def device(self) -> torch.device:
+        """The first weight's."""
+        return next(iter(self.parameters.values())).device
+
     def write_back(self) -> None:
         for name, master in self._masters.items():
             self.parameters[name].detach().copy_(master)

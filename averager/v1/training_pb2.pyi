@@ -181,7 +181,7 @@ class Tally(google.protobuf.message.Message):
     DONORS_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     TABLES_FIELD_NUMBER: builtins.int
-    RIVAL_FIELD_NUMBER: builtins.int
+    OTHER_LINEAGE_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Of the advertisement."""
     history_id: builtins.bytes
@@ -200,7 +200,7 @@ class Tally(google.protobuf.message.Message):
     def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Tables that other offers carry and this trainer's lacks. It is refused as behind, and offers again with them."""
     @property
-    def rival(self) -> global___Rival:
+    def other_lineage(self) -> global___OtherLineage:
         """Set if another lineage of the run has come further than this trainer's."""
     def __init__(
         self,
@@ -212,35 +212,39 @@ class Tally(google.protobuf.message.Message):
         donors: collections.abc.Iterable[global___Donor] | None = ...,
         refusal: builtins.str = ...,
         tables: collections.abc.Iterable[builtins.int] | None = ...,
-        rival: global___Rival | None = ...,
+        other_lineage: global___OtherLineage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["head", b"head", "rival", b"rival"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "refusal", b"refusal", "rival", b"rival", "serial", b"serial", "tables", b"tables"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["head", b"head", "other_lineage", b"other_lineage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "tables", b"tables"]) -> None: ...
 
 global___Tally = Tally
 
 @typing_extensions.final
-class Rival(google.protobuf.message.Message):
+class OtherLineage(google.protobuf.message.Message):
     """The lineage of a run that has come furthest."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LINEAGE_FIELD_NUMBER: builtins.int
     DONORS_FIELD_NUMBER: builtins.int
+    IS_TRAINING_FIELD_NUMBER: builtins.int
     lineage: builtins.bytes
     """As in Training."""
     @property
     def donors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Donor]:
         """A few trainers at its head."""
+    is_training: builtins.bool
+    """Not all of the trainers at its head are paused."""
     def __init__(
         self,
         *,
         lineage: builtins.bytes = ...,
         donors: collections.abc.Iterable[global___Donor] | None = ...,
+        is_training: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "lineage", b"lineage"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "is_training", b"is_training", "lineage", b"lineage"]) -> None: ...
 
-global___Rival = Rival
+global___OtherLineage = OtherLineage
 
 @typing_extensions.final
 class Wish(google.protobuf.message.Message):

@@ -7,7 +7,7 @@ import copy
 import json
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from averager import limits
@@ -21,13 +21,15 @@ _LONGEST_JSON = 4 * 2**20
 
 class StepMetadata(NamedTuple):
     settings: dict[str, Any]
-    counters: dict[str, int]  # the model's integer buffers
+    counters: dict[str, int]  # the model's single integers
     sketch: Sequence[float] = ()  # of the trainable weights
     frozen: Sequence[float] = ()  # a sketch of the others
     group_digests: Sequence[str] = ()  # of the names in each parameter group, if the settings are by group
+    step_effects: Mapping[str, Sequence[float]] = {}  # see `Replica.step_effects`
 
     def encode(self) -> bytes:
-        return zlib.compress(json.dumps({key: value for key, value in self._asdict().items() if value != ()}).encode())
+        fields = {key: value for key, value in self._asdict().items() if value != self._field_defaults.get(key)}
+        return zlib.compress(json.dumps(fields).encode())
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -81,6 +83,10 @@ def _if_valid(data: bytes) -> StepMetadata | None:
         rates = [group.get("lr") or 0.0 for group in settings.get("groups", [settings])]
         if metadata.sketch != ():
             distance(metadata.sketch, metadata.frozen)  # raises if they are malformed
+        for effects in metadata.step_effects.values():
+            distance(effects, [0.0] * 5)
+        if not all(isinstance(digest, str) for digest in metadata.group_digests):
+            return None
         return metadata if settings and math.isfinite(sum(rates)) and not holds_nan(settings) else None
     except (ProtocolError, RecursionError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return None
@@ -88,4 +94,5 @@ def _if_valid(data: bytes) -> StepMetadata | None:
 
 def _agree(one: StepMetadata, other: StepMetadata, gap: float, compare_settings: bool) -> bool:
     is_near = len(one.sketch) == len(other.sketch) and (not one.sketch or distance(one.sketch, other.sketch) <= gap)
-    return is_near and not (compare_settings and one.settings != other.settings)
+    has_same_groups = not (one.group_digests and other.group_digests) or one.group_digests == other.group_digests
+    return is_near and has_same_groups and not (compare_settings and one.settings != other.settings)

@@ -22,7 +22,7 @@ class BufferMerger:
         for index, tensors in enumerate(zip(*untrained, strict=True)):
             if tensors[0].is_floating_point():
                 tensors[0].copy_(mean(tensors, sizes))
-            elif tensors[0].dim():  # the nearest integer to the mean; of two, the one that makes the change even
+            elif tensors[0].numel() > 1:  # the nearest integer to the mean; of two, the one that makes the change even
                 last = self._last_integers[index]
                 tensors[0].copy_(last + mean([tensor - last for tensor in tensors], sizes).round())
                 self._last_integers[index] = tensors[0].clone()

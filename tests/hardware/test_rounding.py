@@ -99,7 +99,7 @@ def test_an_optimizer_whose_products_round_differently_reloads_at_most_once(swar
     learners = [Learner(averager, inner=inner) for averager in swarm.trainers(2)]
     train_one_in(mode(), *learners, steps=70)
 
-    assert received.count("snapshot") <= 1
+    assert received.count("snapshot") <= (mode is Tf32)  # Muon's rounding is expected from the start
     assert DRIFT < gap_between(*learners) < LARGEST_DRIFT
 
 

@@ -10,7 +10,7 @@ from averager.wire.step_metadata import LARGEST_DRIFT, distance
 
 
 def verdicts(*gaps):
-    return list(map(DriftDetector().observe, gaps))
+    return list(map(DriftDetector(is_elementwise=False).observe, gaps))
 
 
 def test_a_gap_that_grows_gradually_is_drift_only_beyond_the_bound():
@@ -26,13 +26,18 @@ def test_the_limit_is_tight_again_after_a_single_edit(edit):
     assert verdicts(edit, *[0] * 14, 2e-5) == [True, *[False] * 14, True]
 
 
+def test_an_elementwise_optimizer_never_gets_a_looser_limit():
+    assert list(map(DriftDetector(is_elementwise=True).observe, [2e-3, 2e-3, 2e-5, 5e-6])) == [True, True, True, False]
+
+
 def test_a_gap_beyond_the_bound_is_never_tolerated():
     assert all(verdicts(*[2 * LARGEST_DRIFT] * 5))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_noise_of_a_sketch_does_not_look_like_a_jump(seed):
-    random, detector, projections, reloads = np.random.RandomState(seed), DriftDetector(), np.zeros(4), 0
+    random, projections, reloads = np.random.RandomState(seed), np.zeros(4), 0
+    detector = DriftDetector(is_elementwise=False)
     for _ in range(1000):
         projections += 1.2e-4 * random.randn(4)
         if detector.observe(distance([1, *projections], [1, 0, 0, 0, 0])):

@@ -1,13 +1,12 @@
 """A replica that is built from plain tensors, with no model and no network, follows a run's steps."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from averager.compression.compressors.base import Payload
 from averager.compression.setting import parse_compression
 from averager.replica.buffers import Buffers
+from averager.replica.buffers.slots import Slots
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.steps import CommittedStep
 from averager.replica.updates import DilocoReplica, GradientReplica
@@ -16,11 +15,25 @@ from averager_client import DiLoCo, SwarmOptimizer
 from tests.client.optim.learners import adamw, alone, assert_same, normed, seeded, train
 
 
+class PlainSlots(Slots):
+    def __init__(self, buffers):
+        self._buffers = buffers
+
+    def read(self):
+        return dict(self._buffers)
+
+    def names(self):
+        return set(self._buffers)
+
+    def reshape(self, like):
+        self._buffers |= {name: torch.zeros_like(tensor) for name, tensor in like.items()}
+
+
 def bare_replica(kind, snapshot):
     weights = Weights({name: torch.nn.Parameter(torch.empty_like(t)) for name, t in snapshot["weights"].items()})
     buffers = {name: torch.zeros_like(tensor) for name, tensor in snapshot["buffers"].items()}
     wrapped = WrappedOptimizers([adamw(weights.parameters.values())], [])
-    replica = kind(weights, Buffers(SimpleNamespace(read=buffers.copy, frozen=set())), InnerOptimizer(wrapped, weights))
+    replica = kind(weights, Buffers(PlainSlots(buffers)), InnerOptimizer(wrapped, weights))
     replica.restore(snapshot)
     return replica
 
@@ -36,8 +49,8 @@ def test_a_snapshot_and_the_steps_since_give_the_trainers_state(swarm, wrapper, 
     replica = bare_replica(kind, learner.optimizer.state_dict()["shared"])
     train([learner], 3, first=1)
 
-    for step in learner.optimizer._started[1]._journal.after(replica.history.id):
-        mean = Payload(float32_zeros(replica.shared_weights), replica.buffers.to_average(step.plan.step.tables))
+    for step in learner.optimizer._started[1]._recorder.journal.after(replica.history.id):
+        mean = Payload(float32_zeros(replica.shared_weights), replica.buffers.room_for_means(step.plan.step.tables))
         compressor = parse_compression(compression).compressor(mean)
         compressor.expand(CommittedStep.from_tree(step.as_tree(), lambda _, own=compressor: own.lengths()).means, mean)
         with torch.no_grad():

@@ -9,7 +9,7 @@ from typing import Any
 
 from averager.replica.documents import plain_copy, plain_part
 from averager.replica.inner.naming import Naming
-from averager.replica.inner.trees import tensors_in
+from averager.replica.inner.trees import opaque_in, tensors_in
 
 
 class Attributes:
@@ -18,12 +18,19 @@ class Attributes:
         self._values, self._is_state = values, is_state
         self._initial = plain_part({key: value for key, value in self.current().items() if not tensors_in(value)})
         self._initial_sets = {key: value.copy() for key, value in self.current().items() if type(value) is set}
+        self._initial_reprs = {key: _opaque_reprs(value) for key, value in self.current().items()}
 
     def current(self) -> dict[str, Any]:
         return {key: value for key, value in self._values.copy().items() if self._is_state(key, value)}
 
     def read(self, naming: Naming) -> dict[str, Any]:
         return naming.plain_part({key: value for key, value in self.current().items() if self._has_changed(key, value)})
+
+    def require_nothing_lost(self, naming: Naming) -> None:
+        """Raises if a value has changed that cannot be saved, as far as its `repr` shows."""
+        for key, value in self.current().items():
+            if _opaque_reprs(value) != self._initial_reprs.get(key, []):
+                naming.named(value)
 
     def write(self, saved: Mapping[str, Any], naming: Naming) -> None:
         for key in self.read(naming).keys() - saved.keys():
@@ -32,7 +39,9 @@ class Attributes:
             elif key in self._initial_sets:
                 self._values[key] = self._initial_sets[key].copy()
         for key, value in saved.items():
-            self._values[key] = naming.placed(value, like=self._values.get(key))
+            own = self._values.get(key)
+            if self._is_state(key, own) and not callable(own):
+                self._values[key] = naming.placed(value, like=own)
 
     def _has_changed(self, key: str, value: Any) -> bool:
         if type(value) is set:
@@ -40,3 +49,7 @@ class Attributes:
         if key not in self._initial or tensors_in(value):
             return True
         return plain_part({key: value}) != {key: self._initial[key]}
+
+
+def _opaque_reprs(value: Any) -> list[str]:
+    return list(map(repr, opaque_in(value)))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+
 
 class _Conversion(NamedTuple):
     kind: type
@@ -21,9 +23,15 @@ def _python_generator(state: Any) -> random.Random:
     return generator
 
 
-def _numpy_generator(state: Any) -> np.random.Generator:
-    generator = np.random.default_rng()
-    generator.bit_generator.state = state
+def _bit_generator(state: Any) -> np.random.BitGenerator:
+    bits: np.random.BitGenerator = _BIT_GENERATORS[state["bit_generator"]]()
+    bits.state = state
+    return bits
+
+
+def _random_state(state: Any) -> np.random.RandomState:
+    generator = np.random.RandomState(_bit_generator(state))
+    generator.set_state(state)  # it also holds a spare normal value
     return generator
 
 
@@ -37,5 +45,10 @@ CONVERSIONS = {
         lambda parts: torch.Generator(parts[0]).set_state(torch.tensor(parts[1], dtype=torch.uint8, device="cpu")),
     ),
     "<python generator>": _Conversion(random.Random, random.Random.getstate, _python_generator),
-    "<numpy generator>": _Conversion(np.random.Generator, lambda source: source.bit_generator.state, _numpy_generator),
+    "<numpy generator>": _Conversion(
+        np.random.Generator,
+        lambda generator: generator.bit_generator.state,
+        lambda state: np.random.Generator(_bit_generator(state)),
+    ),
+    "<numpy random state>": _Conversion(np.random.RandomState, lambda source: source.get_state(False), _random_state),
 }

@@ -18,9 +18,14 @@ def layouts_of(entry: Any, parameter: torch.Tensor) -> dict[int, list[int]]:
     }
 
 
-def lay_out(entry: Any, layouts: Mapping[int, list[int]]) -> None:
+def check_layouts(layouts: Mapping[int, list[int]]) -> None:
+    if any(sorted(order) != list(range(len(order))) for order in layouts.values()):
+        raise ValueError("a tensor's layout is not an order of its dimensions")
+
+
+def lay_out(entry: Any, layouts: Mapping[int, tuple[int, ...] | list[int]]) -> None:
     for place, tensor in enumerate(tensors_in(entry)):
-        if order := layouts.get(place):
+        if len(order := layouts.get(place, ())) == tensor.dim() > 0:
             tensor.data = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(
                 tensor
             )

@@ -57,6 +57,18 @@ class Naming:
                 part[key] = self.named(value)
         return part
 
+    def check(self, tree: Any) -> None:
+        """Raises for anything that would stop `placed`."""
+        match tree:
+            case tuple((str(tag), value)) if tag in CONVERSIONS:
+                self.check(value)
+                self.placed(tree)  # which makes a new value, and changes none
+            case tuple((str(tag), str(name))) if tag in (_PARAMETER, _PARAMETER_ID) and name not in self._parameters:
+                raise ValueError(f"the optimizer's state is for an unknown parameter, {name!r}")
+            case dict() | list() | tuple():
+                for branch in (*tree, *tree.values()) if isinstance(tree, dict) else tree:
+                    self.check(branch)
+
     def placed(self, tree: Any, like: Any = None, owner: str | None = None) -> Any:
         """The inverse of `named`. A tensor goes where the one that it replaces is, or else where its `owner` is."""
         match tree:
@@ -101,5 +113,5 @@ class Naming:
         weight = self._values[owner] if owner else next(iter(self._values.values()))
         if owner is None:
             return tensor.to(weight.device if tensor.dim() else "cpu")
-        dtype = weight.dtype if tensor.dtype == self._saved_dtypes[owner] else tensor.dtype
+        dtype = weight.dtype if tensor.dtype == self._saved_dtypes.get(owner) else tensor.dtype
         return laid_out_like(self._parameters[owner], tensor.to(weight.device, dtype))

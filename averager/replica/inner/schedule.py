@@ -29,6 +29,16 @@ class Schedule:
         states = [_plain_state(_state_of(scheduler)) for scheduler in self._schedulers]
         return {"type": self._name, "state": states[0] if len(states) == 1 else {"each": states}}
 
+    def check(self, saved: Any, position: Any) -> None:
+        match position, saved:
+            case int(), None:
+                return
+            case int(), {"type": str(name), "state": dict(state)}:
+                states = state.get("each", ()) if len(self._schedulers) > 1 else [state]
+                if name != self._name or list(map(type, states)) == [dict] * len(self._schedulers):
+                    return
+        raise ValueError("the scheduler's state is malformed")
+
     def restore(self, saved: Mapping[str, Any] | None, position: int) -> None:
         if not saved or saved["type"] != self._name:
             self.advance_to(position)

@@ -32,7 +32,7 @@ class OptimizerState:
         self.optimizer = optimizer
         self._own = Attributes(vars(optimizer), self._is_own_attribute)
         self._helpers = self._find_helpers()
-        defaults = Attributes(vars(optimizer).get("defaults", {}), lambda key, _: key not in LOCAL_SETTINGS)
+        defaults = Attributes(vars(optimizer).get("defaults", {}), _may_be_a_count)
         self._attributes = {"own": self._own, "defaults": defaults}
         self._attributes |= {place: Attributes(vars(helper)) for place, helper in self._helpers.items()}
 
@@ -44,22 +44,35 @@ class OptimizerState:
             for place, helper in self._find_helpers().items():
                 if helper is not self._helpers.get(place) and not (entries or callable(helper)):
                     raise NotPlain(f"a value of type {type(helper).__name__}")  # no other trainer has it to fill in
-            attributes = {place: attributes.read(naming) for place, attributes in self._attributes.items()}
+            if not entries:
+                for attributes in self._attributes.values():
+                    attributes.require_nothing_lost(naming)
+            saved = {place: attributes.read(naming) for place, attributes in self._attributes.items()}
             return {
                 "state": naming.named(dict(optimizer.state)) if with_state else None,
                 "groups": [naming.plain_part(group) for group in groups],
-                "attributes": {place: values for place, values in attributes.items() if values},
+                "attributes": {place: values for place, values in saved.items() if values},
                 "entries": naming.named(entries),
             }
         except NotPlain as error:
             name = type(optimizer).__name__
             raise ConfigError(f"The state of {name} holds {error}, which cannot be saved or sent.") from None
 
+    def check(self, saved: Mapping[str, Any], naming: Naming) -> None:
+        groups = [values for values, _ in zip(saved["groups"], self.optimizer.param_groups, strict=True)]
+        for part in saved["state"] or {}, saved["entries"], *groups, *saved["attributes"].values():
+            if not isinstance(part, dict):
+                raise ValueError("the optimizer's state is not made of dictionaries")
+            naming.check(part)
+
     def write(self, saved: Mapping[str, Any], naming: Naming) -> None:
         if saved["state"] is not None:
             self._write_state(saved["state"], naming)
         for group, values in zip(self.optimizer.param_groups, saved["groups"], strict=True):
-            group.update({key: naming.placed(value, like=group.get(key)) for key, value in values.items()})
+            for key, value in values.items():
+                # A rate may be a number on one trainer and a tensor on another. It also comes as a hyper-parameter.
+                if key not in LOCAL_SETTINGS and torch.is_tensor(value) == torch.is_tensor(group.get(key, value)):
+                    group[key] = naming.placed(value, like=group.get(key))
         for place, attributes in self._attributes.items():
             attributes.write(saved["attributes"].get(place, {}), naming)
 
@@ -81,6 +94,8 @@ class OptimizerState:
 
     def _is_own_attribute(self, key: str, value: Any) -> bool:
         """Not torch's, and not another name for `state` or `param_groups`."""
+        if key in _STANDARD_ENTRIES:
+            return False
         is_container = any(value is other.state or value is other.param_groups for other in self._with_nested())
         return not (is_container or key in _TORCH_ATTRIBUTES or key.startswith("_optimizer_"))
 
@@ -103,3 +118,8 @@ class OptimizerState:
 
     def _with_nested(self) -> list[Optimizer]:
         return [self.optimizer, *(value for value in vars(self.optimizer).values() if isinstance(value, Optimizer))]
+
+
+def _may_be_a_count(key: str, value: Any) -> bool:
+    """Of the entries of `defaults`, where some optimizers keep one."""
+    return key not in LOCAL_SETTINGS and not tensors_in(value)

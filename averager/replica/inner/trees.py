@@ -33,3 +33,10 @@ def optimizers_in(tree: Any) -> list[torch.optim.Optimizer]:
 def objects_in(tree: Any) -> list[Any]:
     """Those that may hold state in attributes, other than models and optimizers."""
     return [leaf for leaf in leaves(tree) if hasattr(leaf, "__dict__") and not isinstance(leaf, _NOT_HELPERS)]
+
+
+def opaque_in(tree: Any) -> list[Any]:
+    """Values that are not plain and have no attributes to look into, such as an iterator or an object with slots."""
+    settings = int, float, str, type(None), torch.device, torch.dtype
+    others = [leaf for leaf in leaves(tree) if not isinstance(leaf, settings)]
+    return [leaf for leaf in others if not (hasattr(leaf, "__dict__") or callable(leaf))]

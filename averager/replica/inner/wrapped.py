@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
@@ -18,33 +18,44 @@ class WrappedOptimizers:
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]) -> None:
         self.optimizers = list(optimizers)
         self.name = " + ".join(type(optimizer).__name__ for optimizer in optimizers)
-        self.layers = [OptimizerState(layer) for layer in _with_nested(optimizers)]
-        self.with_modes: list[Any] = [o for o in optimizers if hasattr(o, "train") and hasattr(o, "eval")]
+        self.states = [OptimizerState(optimizer) for optimizer in _with_nested(optimizers)]  # the given ones first
+        self.with_modes: list[Any] = [o for o in optimizers if hasattr(type(o), "train") and hasattr(type(o), "eval")]
         for optimizer in optimizers:
             if isinstance(optimizer, torch.optim.LBFGS) or _needs_arguments(optimizer.step):
                 raise unsupported_step(optimizer)
         if sum(len(_parameter_ids([optimizer])) for optimizer in optimizers) != len(_parameter_ids(optimizers)):
             raise ConfigError("A parameter is in two of the inner optimizers. Give each parameter to one.")
         for scheduler in schedulers:
-            if not any(getattr(scheduler, "optimizer", None) is layer.optimizer for layer in self.layers):
+            if not any(getattr(scheduler, "optimizer", None) is state.optimizer for state in self.states):
                 raise ConfigError("scheduler must be an instance that is built on the inner optimizer.")
             if _needs_arguments(scheduler.step):
                 name = type(scheduler).__name__
                 raise ConfigError(f"{name} needs an argument, so step it yourself. The learning rate travels anyway.")
         self.schedule = Schedule(schedulers)
 
+    def switch_mode(self, mode: Literal["train", "eval"]) -> None:
+        """Through their classes, since the wrapper takes over the instances' methods."""
+        for optimizer in self.with_modes:
+            getattr(type(optimizer), mode)(optimizer)
+
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
-    def is_all_torch(self) -> bool:
-        """Whether a step runs only torch's own code, which draws no random numbers."""
-        return all(
-            type(optimizer).__module__.startswith("torch.optim.")
-            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-            for optimizer in self.optimizers
-        )
+    def is_from_torch(self) -> bool:
+        return all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers)
+
+    @property
+    def multiplies_matrices(self) -> bool:
+        """Whether one is known to."""
+        return any(type(state.optimizer).__name__ in ("Muon", "Adafactor") for state in self.states)
+
+    @property
+    def runs_foreign_code(self) -> bool:
+        """Torch's own optimizers draw no random numbers and touch no buffer, but any other or a hook may."""
+        hooks = ((o._optimizer_step_pre_hooks, o._optimizer_step_post_hooks) for o in self.optimizers)
+        return not self.is_from_torch or any(map(any, hooks))
 
     @property
     def parameter_ids(self) -> set[int]:

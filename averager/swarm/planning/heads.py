@@ -39,8 +39,8 @@ def find_heads(run: Run) -> None:
     at_heads = [_mark_head(entries) for entries in lineages.values()]
     furthest = max(at_heads, key=lambda at_head: _samples(at_head[0]), default=[])
     for entries, at_head in zip(lineages.values(), at_heads, strict=True):
-        rivals = furthest if _samples(furthest[0]) > _samples(at_head[0]) else []
-        _write_statuses(entries, at_head, rivals, run.min_trainers)
+        further = furthest if _samples(furthest[0]) > _samples(at_head[0]) else []
+        _write_statuses(entries, at_head, further, run.min_trainers)
 
 
 def must_offer_again(entry: TrainerEntry) -> bool:
@@ -56,9 +56,11 @@ def _mark_head(entries: list[TrainerEntry]) -> list[TrainerEntry]:
 
 
 def _write_statuses(
-    entries: list[TrainerEntry], at_head: list[TrainerEntry], rivals: list[TrainerEntry], min_trainers: int
+    entries: list[TrainerEntry], at_head: list[TrainerEntry], further: list[TrainerEntry], min_trainers: int
 ) -> None:
     head, due = max(entries, key=_samples).trainer.training.history, _is_due(at_head, min_trainers)
+    other_lineage = pb.OtherLineage(is_training=not all(entry.trainer.paused for entry in further))
+    other_lineage.lineage = further[0].trainer.training.lineage if further else b""
     tables = set(_tables_of_step(at_head))
     for entry in entries:
         if any(offer.state == pb.OFFER_STATE_PLANNED for offer in _step_offers(entry)):
@@ -70,9 +72,9 @@ def _write_statuses(
             status.donors.extend(_donors(entry, at_head))
         elif tables:
             status.tables.extend(sorted(tables - _tables(entry)))
-        if rivals:
-            status.rival.lineage = rivals[0].trainer.training.lineage
-            status.rival.donors.extend(_donors(entry, rivals))
+        if further:
+            status.other_lineage.MergeFrom(other_lineage)
+            status.other_lineage.donors.extend(_donors(entry, further))
         entry.standing.tally.CopyFrom(status)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from averager.compression.compressors.base import shapes_of
 from averager.compression.finite import require_finite
 from averager.config.values import parse_count
 from averager.errors import ConfigError, NonFiniteError
@@ -22,11 +23,11 @@ from averager_client._optim.arguments import (
     wrap,
 )
 from averager_client._optim.catch_up.download import checking
-from averager_client._optim.catch_up.rivals import fetch_snapshot, find_rival
+from averager_client._optim.catch_up.other_lineage import fetch_without_lineage
 from averager_client._optim.facade import OptimizerFacade
+from averager_client._optim.state import other_runs
 from averager_client._optim.state.buffers import InitialBuffers
 from averager_client._optim.state.lazy import lazy_among, require_fit, shaped_like
-from averager_client._optim.state.outside import in_this_process
 from averager_client._optim.state.parameters import Parameters, split_parameters
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
@@ -54,9 +55,9 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         require_instance(model, torch.nn.Module, "model")
         require_instance(averager, Averager, "averager")
         wrapped = wrap(inner, scheduler)
-        for layer in wrapped.layers:
-            if isinstance(layer.optimizer, SwarmWrapper):
-                raise ConfigError(f"{type(layer.optimizer).__name__} cannot be the inner optimizer.")
+        for state in wrapped.states:
+            if isinstance(state.optimizer, SwarmWrapper):
+                raise ConfigError(f"{type(state.optimizer).__name__} cannot be the inner optimizer.")
         _, frozen = split_parameters(model, wrapped)
         self._batch_size = parse_count(batch_size, "batch_size", LARGEST_BATCH)
         super().__init__(wrapped)
@@ -64,7 +65,9 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._kind = type(self).__name__
         self._terms = terms
         self._initial_buffers = InitialBuffers(model, frozen)
-        in_this_process.add(wrapped)
+        other_runs.register(wrapped)
+        for optimizer in wrapped.with_modes:  # a script may call either's, and only these keep the replica intact
+            optimizer.train, optimizer.eval = self.train, self.eval
         self._target = target_batch_size
         self._trainer = averager._trainer
         self._key = KeyState(self._trainer.compression)
@@ -122,7 +125,9 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     @torch.inference_mode(False)
     def train(self) -> None:
         """Undoes `eval`."""
-        if self._is_evaluating and self._started:
+        if self._started is None:
+            self._wrapped.switch_mode("train")
+        elif self._is_evaluating:
             with self._started[0].changing():
                 self._started[0].replica.weights.attach()
         self._is_evaluating = False
@@ -131,7 +136,9 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def eval(self) -> None:
         """If the inner optimizer has modes, as a schedule-free one does, gives the model the weights to evaluate."""
         self._is_evaluating = bool(self._wrapped.with_modes)
-        if self._is_evaluating and self._started:
+        if self._started is None:
+            self._wrapped.switch_mode("eval")
+        elif self._is_evaluating:
             with self._started[0].changing():
                 self._started[0].replica.inner.show_eval_weights()
 
@@ -139,7 +146,9 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that is needed to resume exactly, the trainable weights and the buffers included."""
         work = self._started[0] if self._started else self._new_work()
-        return checkpoint.save(self._kind, work, self._key, self._trainer.compression.rank)
+        work.fixed_parameters.check_names(self._model)
+        rank = self._trainer.compression.rank
+        return checkpoint.save(self._kind, work, self._key, rank, is_evaluating=self._is_evaluating)
 
     @torch.inference_mode(False)
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -147,7 +156,7 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._require_usable()
         saved = checkpoint.Checkpoint(state_dict, self._kind, self._trainer.compression.rank)
         with self._in_train_mode():
-            with shaped_like(self._trainable(), saved.weights):
+            with shaped_like(self._trainable(), saved.shapes):
                 saved.check(work := self._new_work())
             self._stop()
             self._started = None
@@ -155,6 +164,8 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
             # Frameworks save and load a fresh optimizer before they move the model or load its weights.
             if work.replica.history.id:
                 self._launch(work)
+        if saved.is_evaluating:  # the script may go on to load the weights that it saved in that mode
+            self.eval()
 
     def __repr__(self) -> str:
         return f"{self._kind}(swarm_step={self.swarm_step}, inner={', '.join(map(repr, self._optimizers))})"
@@ -175,7 +186,7 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._require_usable()
         if self._started is None:
             work = self._new_work()
-            self._initial_buffers.make_start_of(work.replica.buffers)
+            self._initial_buffers.hand_to(work.replica.buffers)
             with work.changing():
                 work.replica.inner.enter_train_mode()
             work.replica.start_history()
@@ -186,12 +197,12 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def _start_from_run(self, trainable: Parameters) -> bool:
         """For lazy parameters before their first forward pass. Returns false if the run has no step to give."""
         self._require_usable()
-        snapshot = fetch_snapshot(
-            self._trainer, lambda: find_rival(self._trainer), lambda _, found: require_fit(trainable, found["weights"])
+        snapshot = fetch_without_lineage(
+            self._trainer, lambda found: require_fit(trainable, shapes_of(found["weights"]))
         )
         if snapshot is None:
             return False
-        with shaped_like(trainable, snapshot["weights"]):
+        with shaped_like(trainable, shapes_of(snapshot["weights"])):
             work = self._new_work()
             with checking():
                 work.replica.check(snapshot)
@@ -224,7 +235,7 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         if self.swarm_step and not self._has_checked_state:
             self._has_checked_state = True
             try:
-                work.replica.inner.read_layers()
+                work.replica.inner.read_states()
             except ConfigError as error:
                 logger.warning("%s Checkpoints and late joiners will be refused.", error)
 
@@ -250,6 +261,6 @@ def _if_finite(gradients: dict[str, torch.Tensor], replica: Replica) -> dict[str
         require_finite(values, "the gradient of")
     except NonFiniteError as error:
         logger.warning("A batch is dropped: %s.", str(error).partition(", and")[0])
-        replica.buffers.roll_back()  # its forward pass has probably poisoned the running statistics too
+        replica.buffers.roll_back_poisoned()  # its forward pass has probably poisoned the running statistics too
         return None
     return gradients

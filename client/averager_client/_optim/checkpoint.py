@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from averager.compression.compressors.base import Named, shapes_of
+from averager.compression.compressors.base import shapes_of
 from averager.errors import MismatchError
 from averager.replica.documents import plain_copy
 from averager.replica.replica import Tree
@@ -18,12 +18,13 @@ FORMAT = "averager.optimizer"
 VERSION = 1
 
 
-def save(kind: str, work: Work, key: KeyState, rank: int) -> Tree:
+def save(kind: str, work: Work, key: KeyState, rank: int, *, is_evaluating: bool) -> Tree:
     with work.changed:
         return {
             "format": FORMAT,
             "version": VERSION,
             "kind": kind,
+            "is_evaluating": is_evaluating,
             "shared": work.replica.snapshot(),
             "own": work.save(),
             "compressor": save_states(rank, {OPTIMIZER_KEY: key}),
@@ -38,10 +39,12 @@ class Checkpoint:
         if state.get("kind") != kind:
             raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {kind}.")
         self._compressor = load_states(state.get("compressor"), rank).get(OPTIMIZER_KEY)
+        self.is_evaluating = bool(state.get("is_evaluating"))
         with reading():
-            self._shared, self._own = plain_copy(state["shared"]), state["own"]
-            self.weights: Named = self._shared["weights"]
-            shapes_of(self.weights)
+            self._shared, own = plain_copy(state["shared"]), state["own"]
+            tensors = {part: {name: t.detach() for name, t in own[part].items()} for part in ("tensors", "buffers")}
+            self._own = own | tensors | {"samples": int(own["samples"]), "used": set(own["used"])}
+            self.shapes = shapes_of(self._shared["weights"])
 
     def check(self, work: Work) -> None:
         own = self._own
@@ -49,7 +52,6 @@ class Checkpoint:
             work.replica.check(self._shared)
             if own["samples"]:
                 require_same_model(shapes_of(own["tensors"]), shapes_of(work.pending))
-            _ = int(own["samples"]), set(own["used"]), shapes_of(own["tensors"]), shapes_of(own["buffers"])
 
     def load_into(self, work: Work, key: KeyState) -> None:
         with work.changing():

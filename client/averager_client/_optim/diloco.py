@@ -111,8 +111,8 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         is_first = work.batches == 1 and stepper.last_result is None
         status = stepper.publish(confirm=is_first or work.batches >= self._local_steps)
         if status.donors:
-            stepper.catch_up(returning=True)
-        if work.batches >= self._local_steps or self._should_cut_short(status.due, is_late=stepper.is_late):
+            stepper.catch_up.to_head(returning=True)
+        if work.batches >= self._local_steps or self._should_cut_short(status.due, is_late=stepper.catch_up.is_late):
             stepper.take_step(after_catching_up=True)
             work.batches, self._due_since = 0, None
 

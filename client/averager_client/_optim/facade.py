@@ -1,6 +1,7 @@
 """Shows the wrapped optimizers as one torch optimizer, for scalers, schedulers and frameworks."""
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -13,6 +14,10 @@ from averager.replica.inner import WrappedOptimizers
 class _JoinedState(ChainMap[Any, Any]):
     """Each optimizer's state is a `defaultdict`, which must not be asked for another's parameter."""
 
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        super().__init__(*(optimizer.state for optimizer in optimizers))
+        self._owners = {id(p): o.state for o in optimizers for group in o.param_groups for p in group["params"]}
+
     def __getitem__(self, key: Any) -> Any:
         return self._holder(key)[key]
 
@@ -20,15 +25,17 @@ class _JoinedState(ChainMap[Any, Any]):
         self._holder(key)[key] = value
 
     def _holder(self, key: Any) -> Any:
-        return next((state for state in self.maps if key in state), defaultdict(dict))
+        if id(key) in self._owners:
+            return self._owners[id(key)]
+        return next((state for state in self.maps if key in state), self.maps[0])
 
 
-def _forwarded(name: str, join: Any) -> Any:
+def _forwarded(name: str, join: Callable[[list[Any]], Any]) -> Any:
     """A property, because an optimizer's `load_state_dict` replaces these objects."""
 
     def read(facade: "OptimizerFacade") -> Any:
-        parts = [getattr(optimizer, name) for optimizer in facade._optimizers]
-        return parts[0] if len(parts) == 1 else join(*parts)
+        optimizers = facade._optimizers
+        return getattr(optimizers[0], name) if len(optimizers) == 1 else join(optimizers)
 
     def write(facade: "OptimizerFacade", value: Any) -> None:
         if len(facade._optimizers) > 1:
@@ -39,9 +46,9 @@ def _forwarded(name: str, join: Any) -> Any:
 
 
 class OptimizerFacade(torch.optim.Optimizer):
-    param_groups = _forwarded("param_groups", lambda *lists: [group for groups in lists for group in groups])
+    param_groups = _forwarded("param_groups", lambda optimizers: [g for o in optimizers for g in o.param_groups])
     state = _forwarded("state", _JoinedState)
-    defaults = _forwarded("defaults", ChainMap)
+    defaults = _forwarded("defaults", lambda optimizers: ChainMap(*(o.defaults for o in optimizers)))
     _step_supports_amp_scaling = False  # else a GradScaler would leave the unscaling to this class
 
     def __init__(self, wrapped: WrappedOptimizers) -> None:

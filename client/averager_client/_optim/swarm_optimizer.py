@@ -83,7 +83,7 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         # The leader's answer costs a round trip, which is worth it only when the step may be near.
         status = stepper.publish(confirm=work.samples + work.last_batch >= self._usual_samples)
         if status.donors:
-            stepper.catch_up(returning=True)
+            stepper.catch_up.to_head(returning=True)
         elif status.due or work.samples >= self._target:
             self._usual_samples = work.samples
             stepper.take_step(after_catching_up=False)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from averager.compression.compressors.base import Named, Payload
-from averager.replica.buffers import Buffers
+from averager.replica.buffers import BufferContribution, Buffers
+from averager.replica.buffers.slots import short_id
 from averager.replica.documents import plain_copy
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.replica import Replica, Tree, copy_into
@@ -21,7 +22,8 @@ from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import ModuleSlots
 from averager_client._optim.state.frozen import ROUNDING_16_BIT, FrozenWeights
-from averager_client._optim.state.outside import OutsideState, not_of_other_runs
+from averager_client._optim.state.other_runs import without_their_parameters
+from averager_client._optim.state.outside import OutsideState
 from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
 
 
@@ -35,7 +37,7 @@ class Work(abc.ABC):
         trainable, frozen = split_parameters(model, wrapped)
         require_values(trainable)
         self.fixed_parameters, self._frozen = FixedParameters(wrapped, trainable, frozen), FrozenWeights(frozen)
-        watched, weights = not_of_other_runs(frozen, wrapped), Weights(trainable)
+        watched, weights = without_their_parameters(frozen, wrapped), Weights(trainable)
         self.replica = self.replica_type(
             weights, Buffers(ModuleSlots(model, watched)), InnerOptimizer(wrapped, weights)
         )
@@ -44,6 +46,7 @@ class Work(abc.ABC):
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
+        self._offered = BufferContribution({}, {}, set(), set())
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
 
     @abc.abstractmethod
@@ -60,31 +63,32 @@ class Work(abc.ABC):
         return {name: p.grad for name, p in self.replica.weights.parameters.items() if p.grad is not None}
 
     def contribution(self) -> Payload:
-        buffers = self.replica.buffers
-        self._outside.check(changes := buffers.changes())
-        return self.payload(buffers.table_ids(changes) | self.expected_tables)
+        self._offered = self.replica.buffers.contribute(self.expected_tables)
+        self._outside.check(self._offered.changed)
+        return Payload(self.pending, self._offered.exact)
 
     def payload(self, table_ids: Collection[int]) -> Payload:
-        return Payload(self.pending, self.replica.buffers.to_average(table_ids))
+        """Room for the mean of a step with these tables."""
+        return Payload(self.pending, self.replica.buffers.room_for_means(table_ids))
 
     def propose(self, payload: Payload, settings: Tree) -> pb.Step:
-        replica, metadata = self.replica, StepMetadata(settings, self.replica.buffers.counters())
+        """For the last `contribution`."""
+        replica, offered = self.replica, self._offered
+        metadata = StepMetadata(settings, offered.counters, step_effects=replica.step_effects())
         if "groups" in settings:
             metadata = metadata._replace(group_digests=replica.inner.group_digests)
         if replica.history.step % replica.steps_between_sketches == 0:
             metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen.sketch)
-        changes = replica.buffers.changes()
-        unused = payload.bits_of(payload.everything.keys() - self.used - changes.keys())
-        tables = sorted(replica.buffers.table_ids(changes) | self.expected_tables)
-        return pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=tables)
+        unused = payload.bits_of(payload.everything.keys() - self.used - offered.changed)
+        return pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=sorted(offered.table_ids))
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
         """As `Replica.apply`, after which the work starts again from nothing."""
         buffers, unchanged = self.replica.buffers, mean.names_in(step.plan.step.unused)
         if self.samples:
-            buffers.require_integers_agree(mean.exact, unchanged)
-        self.expected_tables = buffers.table_ids(mean.exact.keys() - unchanged)
-        self._frozen.compare(step.metadata.frozen, shared=buffers.last_step)
+            buffers.require_integers_agree(mean.exact, self._offered.changed)
+        self.expected_tables = {short_id(name) for name in mean.exact.keys() - unchanged} & set(step.plan.step.tables)
+        self._frozen.compare(step.metadata.frozen, shared=buffers.baseline.learned)
         self.samples, self.used = 0, set()
         return self.replica.apply(step, mean)
 
@@ -94,7 +98,7 @@ class Work(abc.ABC):
 
     def adopt(self, snapshot: Mapping[str, Any]) -> None:
         """Restores the replica. The work survives only at the start of a run, from the same weights to rounding."""
-        replica, own_buffers = self.replica, self.replica.buffers.own_work()
+        replica, own_buffers = self.replica, {n: b.clone() for n, b in self.replica.buffers.own_work().items()}
         is_start, own = not (replica.check(snapshot).samples or replica.history.samples), replica.shared_weights
         theirs = (snapshot["weights"][name] for name in own)
         survives = is_start and distance(sketch(theirs), sketch(own.values())) < ROUNDING_16_BIT
@@ -105,7 +109,10 @@ class Work(abc.ABC):
             self.forget()
 
     def save(self) -> Tree:
-        buffers, tensors = plain_copy(self.replica.buffers.changes()), plain_copy(self._tensors if self.samples else {})
+        buffers, tensors = (
+            plain_copy(self.replica.buffers.own_work()),
+            plain_copy(self._tensors if self.samples else {}),
+        )
         return {"samples": self.samples, "used": sorted(self.used), "buffers": buffers, "tensors": tensors}
 
     def load(self, saved: Mapping[str, Any]) -> None:

@@ -1,19 +1,19 @@
 import pytest
 
 from averager_client._optim.catch_up import donor
-from averager_client._optim.stepper import Stepper
+from averager_client._optim.catch_up.catch_up import CatchUp
 
 
 @pytest.fixture
 def received(monkeypatch):
     """The kind, "snapshot" or "step", of each document that any trainer takes in while it catches up."""
-    kinds, take_in = [], Stepper._take_in
+    kinds, take_in = [], CatchUp._take_in
 
-    def record(stepper, document):
+    def record(catch_up, document):
         kinds.extend(document)
-        return take_in(stepper, document)
+        return take_in(catch_up, document)
 
-    monkeypatch.setattr(Stepper, "_take_in", record)
+    monkeypatch.setattr(CatchUp, "_take_in", record)
     return kinds
 
 

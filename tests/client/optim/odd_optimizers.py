@@ -1,6 +1,7 @@
 """Optimizers that keep their state in unusual places, as published ones do."""
 
 import collections
+import itertools
 import random
 
 import numpy as np
@@ -82,9 +83,10 @@ class KeepsOddTensors(Custom):
 
     def direction(self, parameter, group):
         state = self.state[id(parameter)]
-        state["mask"] = state.get("mask", torch.ones(parameter.shape, dtype=torch.uint8)) ^ 1
+        state["mask"] = state.get("mask", torch.ones_like(parameter, dtype=torch.uint8)) ^ 1
         state.setdefault("recent", collections.deque(maxlen=2)).append(parameter.grad.clone())
-        return sum(state["recent"]) * state["mask"] + torch.randn(parameter.shape, generator=self.random) / 100
+        noise = torch.randn(parameter.shape, generator=self.random).to(parameter.device)
+        return sum(state["recent"]) * state["mask"] + noise / 100
 
 
 class KeepsColumns(Custom):
@@ -108,6 +110,24 @@ class MakesObjectsLater(Custom):
     def direction(self, parameter, group):
         group.setdefault("projector", Projector()).uses += 1
         return parameter.grad
+
+
+class CountsInAnIterator(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.steps = itertools.count(1)
+
+    def direction(self, parameter, group):
+        return parameter.grad / next(self.steps)
+
+
+class Unseeded(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.sources = [np.random.default_rng(), np.random.Generator(np.random.MT19937()), np.random.RandomState()]
+
+    def direction(self, parameter, group):
+        return parameter.grad * sum(source.random() for source in self.sources)
 
 
 class CountsInObjects(Custom):

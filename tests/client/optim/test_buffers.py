@@ -22,6 +22,7 @@ from tests.client.optim.learners import (
     assert_identical,
     assert_same,
     batch,
+    loss_of,
     mlp,
     seeded,
     sgd,
@@ -69,6 +70,11 @@ class Replacing(Remembering):
 class InFrozenParameter(Remembering):
     def make_memory(self):
         self.memory = nn.Parameter(torch.randn(2, 4), requires_grad=False)
+
+
+class InReplacedParameter(InFrozenParameter):
+    def learn(self, seen, inputs):
+        self.memory = nn.Parameter(self.memory.lerp(seen, 0.3), requires_grad=False)
 
 
 class BesideByteMask(Remembering):
@@ -149,6 +155,7 @@ class Lazy(Remembering):
         Remembering,
         Replacing,
         InFrozenParameter,
+        InReplacedParameter,
         BesideByteMask,
         SizedLate,
         MadeLate,
@@ -195,7 +202,7 @@ def test_a_table_travels_only_while_some_trainer_changes_it(any_swarm, compressi
         encoded.append(learners[1].averager._trainer.activity.encoded_bytes)
 
     assert_identical(*learners)
-    torch.testing.assert_close(learners[1].model.memory, seeded(Sometimes).memory + 4.0 * 12 / 16)
+    torch.testing.assert_close(learners[1].model.memory, seeded(Sometimes).memory + 4.0)
     before, changed, _, after = (total - earlier for earlier, total in itertools.pairwise(encoded))
     assert before == after < changed
 
@@ -213,7 +220,7 @@ def test_trainers_that_change_different_tables_agree_on_them_in_one_exchange(any
     learners = [Learner(averager, changing(name)) for averager, name in zip(any_swarm.trainers(2), "ab", strict=True)]
     train(learners, 1)
     assert_identical(*learners)
-    assert [table.unique().item() for table in learners[0].model.buffers()] == [1.0, 1.0]
+    assert [table.unique().item() for table in learners[0].model.buffers()] == [2.0, 2.0]
     assert len(offers) <= 4
 
 
@@ -248,6 +255,60 @@ def test_what_an_optimizers_hook_does_to_a_buffer_is_part_of_the_step(swarm):
             train(learners[:2], 2, first=first, reference=reference)
             learners[2].optimizer.sync()
     assert_follows(reference, *learners)
+
+
+def test_a_mask_that_the_script_sets_is_not_blurred_by_a_trainer_that_missed_that_moment(swarm):
+    learners = [Learner(averager, seeded(Sometimes)) for averager in swarm.trainers(3)]
+    train(learners, 1)
+    for learner in learners[:2]:
+        learner.model.memory.fill_(1.0)
+    train(learners, 1, sizes=[3, 5, 7])
+    assert_identical(*learners)
+    assert learners[2].model.memory.unique().tolist() == [1.0]
+
+
+def test_a_dropped_batch_does_not_undo_what_the_script_has_set(swarm):
+    learner = alone(swarm, seeded(Sometimes))
+    train([learner], 1)
+    learner.model.memory.fill_(1.0)
+    learner.step(batch(0) * torch.nan)
+    assert learner.model.memory.unique().tolist() == [1.0]
+
+
+def with_teacher(loop):
+    """A frozen copy of the layer, which a hook moves by less than bf16 could tell."""
+    student, teacher = loop.model.layer.weight, loop.model.teacher
+    loop.inner.register_step_post_hook(lambda *_: teacher.data.lerp_(student.detach().to(teacher.dtype), 0.01))
+    return loop
+
+
+def taught(seed=0):
+    model = seeded(Sometimes, seed)
+    model.teacher = nn.Parameter(model.layer.weight.detach().clone(), requires_grad=False)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_teacher_that_a_hook_moves_reaches_a_late_joiner_and_costs_no_traffic(swarm, dtype):
+    veteran, joiner = (with_teacher(alone(swarm, taught(seed).to(dtype))) for seed in (0, 1))
+    with joiner.averager.paused():
+        train([veteran], 3)
+        joiner.optimizer.sync()
+    assert_identical(veteran, joiner)
+    train([veteran, joiner], 2)
+    assert_identical(veteran, joiner)
+    assert not veteran.optimizer._started[0].expected_tables
+
+
+def test_a_hook_that_changes_a_buffer_by_what_only_its_own_trainer_knows_is_refused(swarm):
+    learners = [Learner(averager, seeded(Sometimes)) for averager in swarm.trainers(2)]
+    for index, learner in enumerate(learners):
+        learner.inner.register_step_post_hook(lambda *_, own=learner, index=index: own.model.memory.add_(index + 1))
+    train(learners, 1)
+    stepped = start(learners[0].step, batch(1))
+    with pytest.raises(ConfigError, match="changes 'memory' differently on each trainer"):
+        learners[1].step(batch(1))
+    stepped.result()
 
 
 def test_weights_that_a_hook_clamps_are_clamped_in_replay_too(swarm):
@@ -287,6 +348,17 @@ def test_observers_get_their_shapes_from_a_snapshot_or_a_checkpoint(swarm, syncs
     assert_identical(*learners, evaluator, restarted)
     train([*learners, evaluator], 1)
     assert_identical(*learners, evaluator)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("cause", ["other weights", "a dropped batch"])
+def test_a_trainer_whose_first_batch_does_not_count_still_offers_the_observers_shapes(swarm, cause):
+    seeds = (0, 1) if cause == "other weights" else (0, 0)
+    learners = [Learner(a, quantization_aware(seed)) for a, seed in zip(swarm.trainers(2), seeds, strict=True)]
+    learners[1].loss = lambda model, inputs: loss_of(model, inputs) * (1 if seeds[1] else torch.nan)
+    train(learners, 1)
+    assert learners[1].optimizer.samples_seen == BATCH
+    assert_identical(*learners)
 
 
 def test_the_first_statistics_of_a_lazy_norm_are_averaged_too(swarm):
@@ -405,9 +477,12 @@ def only_the_head(parameters):
 def test_a_parameter_that_another_optimizer_steps_on_local_gradients_is_refused(swarm):
     learner = alone(swarm, inner=only_the_head)
     learner.step(batch(0))
-    sgd(learner.model[0].parameters()).step()
+    outside = sgd(learner.model[0].parameters())
+    learner.backward(batch(1))
+    outside.step()
+    outside.zero_grad()
     with pytest.raises(ConfigError, match=r"'0\.bias' is trained by an optimizer that is not part of the run"):
-        learner.step(batch(1))
+        learner.optimizer.step()
 
 
 def test_two_runs_may_still_train_two_parts_of_one_model(swarm):
@@ -448,6 +523,30 @@ def test_an_evaluator_that_does_not_fit_its_run_is_told_so(swarm, odd, message):
     with evaluator.averager.paused(), pytest.raises(MismatchError, match=message):
         evaluator.optimizer.sync()
     assert evaluator.optimizer.swarm_step == 0
+
+
+@pytest.mark.parametrize(
+    ("memory", "message"), [(torch.zeros(3, 4), r"has shape \(3, 4\) here, and \(2, 4\) there"), (None, "is missing")]
+)
+def test_a_table_that_has_learned_is_never_dropped_by_a_model_that_has_no_place_for_it(swarm, memory, message):
+    veteran, other = alone(swarm, seeded(Remembering)), seeded(Remembering, seed=1)
+    train([veteran], 1)
+    del other.memory
+    if memory is not None:
+        other.register_buffer("memory", memory.to(hardware.device))
+    evaluator = alone(swarm, other)
+    for load in evaluator.optimizer.sync, lambda: evaluator.optimizer.load_state_dict(through_a_file(veteran)):
+        with pytest.raises(MismatchError, match=f"buffer 'memory' {message}"):
+            load()
+
+
+def test_an_evaluator_that_is_left_over_from_an_earlier_optimizer_keeps_nobody_out(swarm, caplog):
+    stale = alone(swarm, inner=only_the_head)
+    train([stale], 3)
+    with stale.averager.paused():
+        newcomer = alone(swarm)
+        newcomer.optimizer.sync()
+    assert "is further on, with a model of its own" in caplog.text
 
 
 def test_a_trainer_that_has_unfrozen_a_layer_before_the_others_is_not_mismatched_by_sync(swarm):

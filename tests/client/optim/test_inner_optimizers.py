@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 from averager_client import ConfigError, DiLoCo, MismatchError, SwarmOptimizer
@@ -127,6 +128,40 @@ def test_objects_in_the_state_train_but_are_never_dropped(swarm, caplog, inner):
         alone(swarm, mlp(seed=1), inner).optimizer.sync()
 
 
+def test_a_value_that_changes_and_cannot_be_looked_into_is_refused(swarm):
+    learner = alone(swarm, inner=odd.CountsInAnIterator)
+    train([learner], 1)
+    with pytest.raises(ConfigError, match="holds a value of type count"):
+        learner.optimizer.state_dict()
+
+
+def test_optimizers_whose_generators_start_differently_do_not_count_as_equal(swarm):
+    learners = [Learner(averager, inner=odd.Unseeded) for averager in swarm.trainers(2)]
+    train(learners, 2)
+    assert_identical(*learners)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda inner: inner["layouts"].update({"0.weight": {0: [7, 7]}}),
+        lambda inner: inner["state"]["0.weight"].update(other=("<parameter>", "unknown")),
+        lambda inner: inner["state"]["0.weight"].update(other=("<python generator>", 1)),
+        lambda inner: inner["optimizers"][0]["attributes"].update(own=1),
+    ],
+)
+def test_a_state_that_is_damaged_deep_inside_changes_nothing(swarm, damage):
+    learner = alone(swarm)
+    train([learner], 1)
+    damaged = through_a_file(learner)
+    damage(damaged["shared"]["inner"])
+    train([learner], 1)
+    before = learner.optimizer.state_dict()
+    with pytest.raises(ConfigError, match="damaged"):
+        learner.optimizer.load_state_dict(damaged)
+    assert_same(learner.optimizer.state_dict(), before)
+
+
 def test_an_optimizer_that_needs_a_closure_is_refused_before_it_moves_a_weight(swarm):
     learner = alone(swarm, inner=odd.TwoPasses)
     with pytest.raises(ConfigError, match="TwoPasses cannot be the inner optimizer"):
@@ -144,7 +179,7 @@ def test_eval_shows_the_weights_to_score_and_leaves_the_replica_alone(swarm, dty
 
     for name, scored in learners[0].model.named_parameters():
         average = 2 * shared["weights"][name] - shared["inner"]["state"][name]["iterate"]
-        torch.testing.assert_close(scored, average.to(dtype))
+        torch.testing.assert_close(scored.cpu(), average.to(dtype))
     assert_same(learners[0].shared, shared)
     with pytest.raises(ConfigError, match=r"Call train\(\) first"):
         learners[0].step(batch(0))
@@ -154,19 +189,32 @@ def test_eval_shows_the_weights_to_score_and_leaves_the_replica_alone(swarm, dty
     assert_identical(*learners)
 
 
-def test_an_evaluator_in_eval_mode_holds_the_weights_to_score_after_each_sync(swarm):
+@pytest.mark.parametrize("switched", ["optimizer", "inner"])
+def test_an_evaluator_in_eval_mode_holds_the_weights_to_score_after_each_sync(swarm, switched):
     veteran, reference = alone(swarm, inner=odd.ScheduleFree), Loop(inner=odd.ScheduleFree)
     evaluator = alone(swarm, mlp(seed=1), odd.ScheduleFree)
-    evaluator.optimizer.eval()
+    getattr(evaluator, switched).eval()
     with evaluator.averager.paused():
         for first in (0, 3):  # a snapshot, and then replay
-            for optimizer in (veteran.optimizer, reference.optimizer):
+            for optimizer in (getattr(veteran, switched), reference.optimizer):
                 optimizer.train()
             train([veteran], 3, first=first, reference=reference)
-            for optimizer in (veteran.optimizer, reference.optimizer):
+            for optimizer in (getattr(veteran, switched), reference.optimizer):
                 optimizer.eval()
             evaluator.optimizer.sync()
             assert_follows(reference, veteran, evaluator)
+
+
+def test_a_model_and_an_optimizer_that_were_saved_in_eval_mode_load_in_either_order(swarm):
+    learner, restarted = alone(swarm, inner=odd.ScheduleFree), alone(swarm, mlp(1), odd.ScheduleFree, run="restarted")
+    train([learner], 3)
+    learner.optimizer.eval()
+    restarted.optimizer.load_state_dict(through_a_file(learner))
+    restarted.model.load_state_dict(learner.model.state_dict())
+    for own in learner, restarted:
+        own.optimizer.train()
+        own.step(batch(3))
+    assert_same(restarted.model.state_dict(), learner.model.state_dict())
 
 
 class TwoOptimizers:
@@ -238,12 +286,29 @@ def test_groups_in_another_order_are_refused_before_they_get_the_wrong_rates(swa
         junior.optimizer.load_state_dict(through_a_file(senior))
 
 
+def test_the_groups_of_a_majority_win_over_those_of_the_longest_standing_trainer(swarm):
+    odd_one, *others = learners = [alone(swarm, inner=in_two_groups(order)) for order in (-1, 1, 1)]
+    together(*(learner.optimizer.sync for learner in learners))
+    refused = start(odd_one.step, batch(0))
+    train(others, 1)
+    with pytest.raises(MismatchError, match="group 0 holds other parameters"):
+        refused.result()
+
+
+def test_a_checkpoint_that_no_model_could_load_after_pruning_is_refused(swarm):
+    learner = alone(swarm)
+    train([learner], 1)
+    prune.identity(learner.model[0], "weight")
+    with pytest.raises(ConfigError, match=r"'0\.weight' has been renamed or replaced"):
+        learner.optimizer.state_dict()
+
+
 def add_a_group(learner):
     learner.inner.add_param_group({"params": learner.model[0].parameters()})
 
 
 def widen_a_bias(learner):
-    learner.model[2].bias.data = torch.zeros(1, 4)
+    learner.model[2].bias.data = learner.model[2].bias.new_zeros(1, 4)
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_so_does_one_whose_server_still_has_the_advertisement_of_an_earlier_opti
 
 def test_a_step_from_another_history_is_never_applied(swarm):
     senior, junior = (Learner(averager, mlp(seed)) for seed, averager in enumerate(swarm.trainers(2)))
-    junior.optimizer._start()[1]._lineage = b"which the leader does not compare with the senior's"
+    junior.optimizer._start()[1]._advertiser.lineage_with = lambda _: b"which the leader does not compare"
     for learner in junior, senior:
         learner.optimizer.sync()
     before = junior.shared

@@ -42,8 +42,6 @@ def _ballast(values):
 class _Buffers:
     """None, or one statistic that gets its shape from the first batch, and so changes the lineage."""
 
-    statistics_among = dict
-
     def __init__(self, *, has_late_shapes):
         self.values, self.shapes = _ballast(0) if has_late_shapes else {}, {}
 
@@ -52,6 +50,9 @@ class _Buffers:
 
     def current(self):
         return self.values
+
+    def statistics(self, among=None):
+        return self.values if among is None else among
 
 
 class ChainReplica:

@@ -28,5 +28,5 @@ class FrozenWeights:
             return
         if (gap := distance(theirs, self.sketch)) > ROUNDING_16_BIT:
             self._has_warned = True
-            advice = "They never travel, so check that every trainer loads the same base model."
+            advice = "They never travel, so check that every trainer loads the same base model, or seeds it alike."
             logger.warning("This trainer's frozen weights differ from the run's by about %.0f%%. %s", 100 * gap, advice)

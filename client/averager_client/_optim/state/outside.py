@@ -8,21 +8,12 @@ import torch
 
 from averager.errors import ConfigError
 from averager.replica.documents import Document, plain_part
-from averager.replica.inner import WrappedOptimizers
 from averager_client._optim.state.parameters import Parameters
-
-in_this_process: "weakref.WeakSet[WrappedOptimizers]" = weakref.WeakSet()
-
-
-def not_of_other_runs(frozen: Parameters, own: WrappedOptimizers) -> Parameters:
-    """A script may train parts of one model in separate runs, and each then sees the other's part as frozen."""
-    taken = set().union(*(other.parameter_ids for other in list(in_this_process) if other is not own))
-    return {name: parameter for name, parameter in frozen.items() if id(parameter) not in taken}
 
 
 class OutsideState:
     def __init__(self, model: torch.nn.Module, frozen: Parameters) -> None:
-        self._frozen = frozen
+        self._with_gradients = self._watch_gradients(frozen)
         self._with_extra_state = {
             path or type(module).__name__: module
             for path, module in model.named_modules()
@@ -38,27 +29,33 @@ class OutsideState:
 
     def check(self, changed: Container[str]) -> None:
         """`changed` names the frozen parameters that have changed."""
-        for name, parameter in self._frozen.items():
-            if name in changed and parameter.grad is not None:
+        for name in sorted(self._with_gradients):
+            if name in changed:
                 raise ConfigError(
                     f"Parameter {name!r} is trained by an optimizer that is not part of the run, so each trainer's "
                     "goes its own way. Pass all the optimizers, as a list."
                 )
         for what, fingerprint in self._fingerprints().items():
             if fingerprint != self._initial[what]:
-                raise ConfigError(
-                    f"{what} has changed, and cannot be merged between trainers. Keep it in a dense buffer."
-                )
+                advice = "Keep it in a dense buffer."
+                raise ConfigError(f"{what} has changed, and cannot be merged between trainers. {advice}")
+
+    def _watch_gradients(self, frozen: Parameters) -> set[str]:
+        """The set grows as they get gradients, which another optimizer may have cleared again by the next step."""
+        watched: dict[str, Any] = {n: p for n, p in frozen.items() if p.requires_grad and type(p) is torch.nn.Parameter}
+        names = {name for name, parameter in watched.items() if parameter.grad is not None}
+        for name, parameter in watched.items():
+            hook = parameter.register_post_accumulate_grad_hook(lambda _, name=name: names.add(name))
+            weakref.finalize(self, hook.remove)
+        return names
 
     def _fingerprints(self) -> dict[str, Any]:
         fingerprints: dict[str, Any] = {}
         for path, module in self._with_extra_state.items():
-            fingerprints[f"The extra state of module {path!r}"] = _digest(module.get_extra_state())
+            state = module.get_extra_state()
+            plain = plain_part(state if isinstance(state, dict) else {"": state})
+            fingerprints[f"The extra state of module {path!r}"] = Document(plain).digest()
         for name, place in self._sparse.items():
-            buffer = getattr(*place).to_sparse_coo().coalesce()
-            fingerprints[f"Sparse buffer {name!r}"] = _digest([buffer.indices(), buffer.values()])
+            buffer = getattr(*place)
+            fingerprints[f"Sparse buffer {name!r}"] = id(buffer), buffer._version
         return fingerprints
-
-
-def _digest(state: Any) -> bytes:
-    return Document(plain_part(state if isinstance(state, dict) else {"": state})).digest()

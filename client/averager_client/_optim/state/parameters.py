@@ -11,11 +11,14 @@ from averager_client._optim.state.names import by_plain_name
 
 Parameters = dict[str, torch.nn.Parameter]
 
+_ADVICE = "Make a new optimizer on every trainer to go on."
+
 
 def split_parameters(model: torch.nn.Module, wrapped: WrappedOptimizers) -> tuple[Parameters, Parameters]:
     """Those that train and those that are frozen, by name. Tied weights appear once."""
     named, optimized = by_plain_name(dict(model.named_parameters())), wrapped.parameter_ids
-    if strangers := optimized - set(map(id, named.values())):
+    own = set(map(id, named.values()))
+    if strangers := [p for group in wrapped.groups for p in group["params"] if p.requires_grad and id(p) not in own]:
         raise ConfigError(
             f"{len(strangers)} of the inner optimizer's parameters are not the model's. Pass a module that holds "
             "them all, such as a torch.nn.ModuleList."
@@ -46,20 +49,28 @@ class FixedParameters:
         self._frozen = {name: parameter for name, parameter in frozen.items() if id(parameter) in optimized}
 
     def check(self) -> None:
-        advice = "Make a new optimizer on every trainer to go on."
         if self._current_groups() != self._groups:
-            raise ConfigError(f"The inner optimizer's parameter groups have changed since training began. {advice}")
+            raise ConfigError(f"The inner optimizer's parameter groups have changed since training began. {_ADVICE}")
         for name, before, now in zip(self._trainable, self._forms, self._current_forms(), strict=True):
             if now != before:
                 found, expected = (f"{tuple(shape)} of {dtype} on {device}" for shape, dtype, device in (now, before))
-                raise ConfigError(f"Parameter {name!r} was {expected} when training began, and is {found}. {advice}")
+                raise ConfigError(f"Parameter {name!r} was {expected} when training began, and is {found}. {_ADVICE}")
         for name, parameter in self._frozen.items():
             if parameter.requires_grad and parameter.grad is not None:
-                raise ConfigError(f"Parameter {name!r} was frozen when training began. {advice}")
+                raise ConfigError(f"Parameter {name!r} was frozen when training began. {_ADVICE}")
+
+    def check_names(self, model: torch.nn.Module) -> None:
+        """Training could go on under the old names, but no model could load its checkpoint."""
+        named = by_plain_name(dict(model.named_parameters()))
+        for name, parameter in self._trainable.items():
+            if named.get(name) is not parameter:
+                raise ConfigError(
+                    f"Parameter {name!r} has been renamed or replaced since training began, as pruning does. {_ADVICE}"
+                )
 
     def _current_groups(self) -> list[list[int]]:
         return [
-            list(map(id, group["params"])) for layer in self._wrapped.layers for group in layer.optimizer.param_groups
+            list(map(id, group["params"])) for state in self._wrapped.states for group in state.optimizer.param_groups
         ]
 
     def _current_forms(self) -> list[tuple[torch.Size, torch.dtype, torch.device]]:

@@ -18,24 +18,29 @@ from averager_client._optim.catch_up.retries import Retries
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 
 
-def find_rival(trainer: TrainerContext) -> pb.Rival:
-    """For a trainer whose parameters have no shapes yet, and so no real lineage either."""
-    unknown = pb.Training(serial=next(trainer.serials), lineage=b"no shapes yet")
-    return trainer.link.publish(unknown, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=True).rival
+def fetch_without_lineage(trainer: TrainerContext, check: Callable[[Tree], object]) -> Tree | None:
+    """For a trainer whose parameters have no shapes yet. So it cannot tell how large a snapshot should be either."""
+
+    def find() -> pb.OtherLineage:
+        training = pb.Training(serial=next(trainer.serials), lineage=b"no shapes yet")
+        deadline = Deadline(trainer.timeout_seconds)
+        return trainer.link.publish(training, OPTIMIZER_KEY, deadline, confirm=True).other_lineage
+
+    return fetch_snapshot(trainer, find, lambda _, snapshot: check(snapshot), largest_bytes=4 * limits.VALUES)
 
 
 def fetch_snapshot(
     trainer: TrainerContext,
-    find: Callable[[], pb.Rival],
-    check: Callable[[pb.Rival, Tree], object],
-    largest_bytes: int = 4 * limits.VALUES,
+    find: Callable[[], pb.OtherLineage],
+    check: Callable[[pb.OtherLineage, Tree], object],
+    largest_bytes: int,
 ) -> Tree | None:
     """None if `find` names no donor. It is asked anew for each try, since donors come and go."""
     retries = Retries(trainer.timeout_seconds)
-    while (rival := find()).donors:
-        request = retries.next_request(rival.donors)
+    while (other := find()).donors:
+        request = retries.next_request(other.donors)
         try:
-            with closing(Download(trainer, request, largest_bytes, partial(check, rival))) as download:
+            with closing(Download(trainer, request, largest_bytes, partial(check, other))) as download:
                 document = next(download.documents(), {})
             with checking():
                 snapshot: Tree = document["snapshot"]

@@ -1,0 +1,30 @@
+"""A buffer's values as the finite float32 numbers that a round carries, and back.
+
+`old` is the buffer as of the last step, which every replica has alike, or None if it had no such shape then.
+"""
+
+import torch
+
+# This stands for infinity. Any weighted share of it is above the threshold.
+_INFINITY, _INFINITY_THRESHOLD = 2.0**120, 2.0**80
+
+
+def to_wire(buffer: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
+    if not buffer.is_floating_point():  # integers travel as their change, since float32 would round a large count
+        return (buffer.long() - _integers(old)).float()
+    if old is not None:  # a batch that a `GradScaler` skipped may have poisoned some values
+        buffer = buffer.where(buffer.isfinite(), old)
+    return buffer.float().nan_to_num(0.0, _INFINITY, -_INFINITY)
+
+
+def from_wire(mean: torch.Tensor, old: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    if not dtype.is_floating_point:
+        return (mean.round().long() + _integers(old)).to(dtype)
+    is_infinite = mean.abs() > _INFINITY_THRESHOLD
+    if old is not None:
+        is_infinite &= old.isinf()
+    return torch.where(is_infinite, mean * torch.inf, mean).to(dtype)
+
+
+def _integers(old: torch.Tensor | None) -> torch.Tensor | int:
+    return 0 if old is None else old.long()

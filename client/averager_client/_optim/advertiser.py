@@ -1,0 +1,49 @@
+"""Tells the leader how far a replica has come, and learns from the answer where it stands in its run."""
+
+import hashlib
+
+from averager.compression.compressors.base import Named
+from averager.wire import pb
+from averager.wire.manifests import digest_of
+from averager_client._link.waiting import Deadline
+from averager_client._optim.work import Work
+from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
+
+
+class Advertiser:
+    def __init__(self, trainer: TrainerContext, work: Work, terms: str, target: int) -> None:
+        self.terms = terms
+        self.returning = False  # it has nearly caught up, so the next step should wait for it
+        self._trainer, self._work, self._replica, self._target = trainer, work, work.replica, target
+        self.lineage = self.lineage_with(work.replica.buffers.statistics())
+
+    def publish(self, *, confirm: bool) -> pb.HeadStatus:
+        """With `confirm` it waits for the answer to this advertisement, and otherwise returns the last one."""
+        trainer, history = self._trainer, self._replica.history
+        if not history.step:  # the first forward pass may have sized some buffers
+            self.update_lineage()
+        training = pb.Training(serial=next(trainer.serials), lineage=self.lineage, history=history)
+        training.accumulated, training.target_batch_size = self._work.samples, self._target
+        training.returning = self.returning
+        self.show_step()
+        status = trainer.link.publish(training, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=confirm)
+        self._work.expected_tables.update(status.tables)
+        return status
+
+    def lineage_with(self, statistics: Named) -> bytes:
+        """A digest of all that trainers must agree on. Tables are left out, since each step names its own."""
+        trainer, tensors = self._trainer, {**self._work.pending, **statistics}
+        digest = digest_of([pb.TensorSpec(name=name, shape=tensor.shape) for name, tensor in tensors.items()])
+        lineage = f"{digest.hex()} {trainer.compression.rank} {trainer.reduction} {self.terms}"
+        return hashlib.blake2b(lineage.encode()).digest()[:16]
+
+    def update_lineage(self) -> bool:
+        """Returns whether it has changed."""
+        before, self.lineage = self.lineage, self.lineage_with(self._replica.buffers.statistics())
+        return self.lineage != before
+
+    def show_step(self) -> None:
+        activity, step = self._trainer.activity, self._replica.history.step
+        if not activity.HasField("step") or activity.step != step:
+            activity.step = step
+            self._trainer.link.show(activity)
