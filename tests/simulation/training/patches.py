@@ -34,6 +34,7 @@ def simulating(world):
         "averager.transport.dialer.Dialer._diagnose": _diagnose,
         "averager.compression.setting.PowerSgd": TwoPhases,
         "averager.compression.setting.as_matrix": lambda shape, rank: len(shape) == 2,  # however small
+        "averager.replica.journal.CAPACITY_BYTES": 60_000,  # three steps, so that short stories overflow it too
     }
     with pytest.MonkeyPatch.context() as patch:
         for target, replacement in replacements.items():

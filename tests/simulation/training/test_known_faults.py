@@ -54,7 +54,7 @@ def test_steps_without_weight_that_wait_for_a_paused_evaluator(monkeypatch, find
         return "waiting" if len(ready) < len(who.run.entries) else no_weight(self, who, ready, moved_on)
 
     monkeypatch.setattr(Scheduler, "_no_weight", wait_for_everyone)
-    finds("expected within 120 s: a step", seed=175)
+    finds("expected within 120 s: a step", seed=233)
 
 
 def test_a_run_that_waits_for_a_trainer_between_phases(monkeypatch, finds):
@@ -87,17 +87,17 @@ def test_a_newcomer_that_dials_a_donors_old_address(monkeypatch, finds):
 
 def test_a_step_that_raises_after_its_mean_was_lost(monkeypatch, finds):
     monkeypatch.setattr(Scheduler, "_is_stale", lambda self, entry, offer: not entry.at_head)
-    finds("whose mean was lost", seed=353)
+    finds("whose mean was lost", seed=801)
 
 
 def test_a_trainer_that_never_learns_that_its_run_has_ended(monkeypatch, finds):
     monkeypatch.setattr(Seeker, "exited_during_stall", ignore)
-    finds("every trainer to exit", seed=199)
+    finds("every trainer to exit", seed=227)
 
 
 def test_a_leader_that_forgets_that_a_run_has_ended(monkeypatch, finds):
     monkeypatch.setattr(runs.TrainerRegistry, "_deserters", property(lambda _: {}, ignore), raising=False)
-    finds("every trainer to exit", seed=447)
+    finds("every trainer to exit", seed=647)
 
 
 def test_an_optimizer_that_a_full_swarm_leaves_waiting(monkeypatch, finds):
