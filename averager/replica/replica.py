@@ -15,9 +15,8 @@ import torch
 
 from averager.compression.compressors.base import Named, Payload, shapes_of
 from averager.compression.finite import require_finite
-from averager.errors import ConfigError, MismatchError
+from averager.errors import ConfigError, MismatchError, NonFiniteError
 from averager.replica.buffers import Buffers
-from averager.replica.buffers.slots import short_id
 from averager.replica.documents import Document, plain_copy, plain_part
 from averager.replica.drift import DriftDetector
 from averager.replica.inner import InnerOptimizer
@@ -118,19 +117,19 @@ class Replica(abc.ABC):
         self.inner.enter_train_mode()  # the first release saved whichever mode it was in
         self.history = history
 
-    def step_effects(self) -> dict[str, list[float]]:
-        """A sketch of the buffers that the optimizer or its hooks changed in the last step, under their names' id."""
+    def step_effects(self) -> list[float] | None:
+        """A sketch of the buffers that the optimizer or its hooks changed in the last step, if that is known."""
         names, copies = self.buffers.changed_by_step, self.buffers.baseline.copies
-        return {str(short_id(repr(names))): sketch(copies[name] for name in names)} if names else {}
+        return None if names is None else sketch(copies[name] for name in names)
 
     def _require_same_step_effects(self, metadata: StepMetadata) -> None:
-        for names_id, own in self.step_effects().items():
-            if distance(metadata.step_effects.get(names_id, own), own) > _LARGEST_GAP_OF_EFFECTS:
-                raise ConfigError(
-                    f"The inner optimizer or a hook on it changes {list_names(self.buffers.changed_by_step)} "
-                    "differently on each trainer. What it reads must be in the model's state_dict(), which a buffer "
-                    "with persistent=False is not."
-                )
+        own, theirs = self.step_effects(), metadata.step_effects
+        if own and theirs and distance(theirs, own) > _LARGEST_GAP_OF_EFFECTS:
+            names = list_names(self.buffers.changed_by_step or []) or "a buffer"
+            raise ConfigError(
+                f"The inner optimizer or a hook on it changes {names} differently on each trainer. Every trainer "
+                "needs the same hooks and dtypes, and all that they read must be in the model's state_dict()."
+            )
 
 
 def copy_into(destination: Mapping[str, torch.Tensor], source: Mapping[str, torch.Tensor]) -> None:
@@ -138,8 +137,12 @@ def copy_into(destination: Mapping[str, torch.Tensor], source: Mapping[str, torc
         destination[name].copy_(tensor)
 
 
-def require_no_nan(snapshot: Mapping[str, Any]) -> None:
-    """For a snapshot from another trainer, whose NaN must not spread. All but weights may be infinite on purpose."""
+def require_no_nan(snapshot: Mapping[str, Any], own_buffers: Named) -> None:
+    """For a snapshot from another trainer, whose NaN must not spread.
+
+    All but weights may be infinite on purpose, and a buffer may hold NaN if this model's own does.
+    """
     require_finite(snapshot["weights"], "The snapshot's weight")
-    if holds_nan([snapshot["outer"], snapshot["inner"], snapshot["buffers"]]):
-        raise ValueError("the snapshot's optimizer or buffers hold NaN")
+    with_nan = [name for name, buffer in snapshot["buffers"].items() if holds_nan(buffer)]
+    if holds_nan([snapshot["outer"], snapshot["inner"]]) or not all(holds_nan(own_buffers.get(n)) for n in with_nan):
+        raise NonFiniteError("the snapshot's optimizer or buffers hold NaN")

@@ -7,7 +7,7 @@ import copy
 import json
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from averager import limits
@@ -16,6 +16,7 @@ from averager.wire import pb
 
 DRIFT = 1e-5  # of the weights' norm: about a hundred roundings
 LARGEST_DRIFT = 1e-2  # that rounding may build up to: a few times what casting the weights to bf16 loses
+_SKETCH_OF_NOTHING = [0.0] * 5
 _LONGEST_JSON = 4 * 2**20
 
 
@@ -25,7 +26,7 @@ class StepMetadata(NamedTuple):
     sketch: Sequence[float] = ()  # of the trainable weights
     frozen: Sequence[float] = ()  # a sketch of the others
     group_digests: Sequence[str] = ()  # of the names in each parameter group, if the settings are by group
-    step_effects: Mapping[str, Sequence[float]] = {}  # see `Replica.step_effects`
+    step_effects: Sequence[float] | None = None  # a sketch of the buffers that a hook changed in the last step
 
     def encode(self) -> bytes:
         fields = {key: value for key, value in self._asdict().items() if value != self._field_defaults.get(key)}
@@ -83,8 +84,8 @@ def _if_valid(data: bytes) -> StepMetadata | None:
         rates = [group.get("lr") or 0.0 for group in settings.get("groups", [settings])]
         if metadata.sketch != ():
             distance(metadata.sketch, metadata.frozen)  # raises if they are malformed
-        for effects in metadata.step_effects.values():
-            distance(effects, [0.0] * 5)
+        if metadata.step_effects is not None:
+            distance(metadata.step_effects, _SKETCH_OF_NOTHING)
         if not all(isinstance(digest, str) for digest in metadata.group_digests):
             return None
         return metadata if settings and math.isfinite(sum(rates)) and not holds_nan(settings) else None

@@ -197,7 +197,7 @@ def test_finite_values_with_a_wild_scale_are_refused(scale):
 @pytest.mark.parametrize("part", ["weights", "outer", "inner", "buffers"])
 def test_a_snapshot_with_nan_anywhere_is_refused(part):
     snapshot = {name: {"sound": torch.ones(2)} for name in ("weights", "outer", "inner", "buffers")}
-    require_no_nan(snapshot)
+    require_no_nan(snapshot, {})
     snapshot[part]["odd"] = torch.tensor([1, math.nan])
     with pytest.raises(ValueError, match=r"(?i)nan"):
-        require_no_nan(snapshot)
+        require_no_nan(snapshot, {})

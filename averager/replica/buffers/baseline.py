@@ -26,6 +26,7 @@ class Baseline:
         self.copies: dict[str, torch.Tensor] = {}
         self.excerpts: dict[str, torch.Tensor] = {}
         self.learned: set[str] = set()  # those that some step has changed
+        self._rewritten: set[str] = set()  # those among them whose shape stayed as it was
         self._caches: set[str] = set()
         for name, buffer in slots.read().items():
             self.record(name, buffer, is_shared=name not in slots.frozen)
@@ -42,6 +43,8 @@ class Baseline:
     def learn(self, values: Named) -> None:
         self.learned.update(values)
         for name, value in values.items():
+            if name in self.copies and self.copies[name].shape == value.shape:
+                self._rewritten.add(name)
             self.record(name, value)
 
     def old(self, name: str, like: torch.Tensor) -> torch.Tensor | None:
@@ -54,7 +57,8 @@ class Baseline:
 
     def changed_copies(self, live: Named) -> list[str]:
         """New buffers count as changed."""
-        names = [name for name in live if name not in self.excerpts and not self._is_cache(name, live[name])]
+        self._note_caches(live)
+        names = [name for name in live if name not in self.excerpts and name not in self._caches]
         return names_where({name: differs(live[name], self.copies.get(name)) for name in names})
 
     def go_back_to(self, earlier: Self, *, may_have_loaded: bool) -> set[str]:
@@ -67,12 +71,12 @@ class Baseline:
         self.copies.update({name: earlier.copies[name].to(self.copies[name]) for name in known})
         return self.copies.keys() - known
 
-    def _is_cache(self, name: str, buffer: torch.Tensor) -> bool:
-        """A constant table that is rebuilt to fit each trainer's inputs, as a position encoding may be."""
-        if name not in self._caches and name in self.copies and not fit(buffer, self.copies[name]):
-            if name in self.learned or not self._slots.is_table(name, buffer):
+    def _note_caches(self, live: Named) -> None:
+        """A cache is a table that changes only by being rebuilt in another shape, as a position encoding may be."""
+        for name in [name for name in self.copies if name in live and not fit(live[name], self.copies[name])]:
+            if name in self._rewritten or not self._slots.is_table(name, live[name]):
                 advice = "If it is a cache, register it with persistent=False."
                 raise ConfigError(f"Buffer {name!r} has changed shape. {advice}")
-            self._caches.add(name)
-            logger.warning("Buffer %r has changed shape, so it is taken for a cache, and is not averaged.", name)
-        return name in self._caches
+            if name not in self._caches:
+                self._caches.add(name)
+                logger.warning("Buffer %r has changed shape, so it is taken for a cache, and is not averaged.", name)

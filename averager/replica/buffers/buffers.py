@@ -21,7 +21,9 @@ from averager.replica.buffers.comparing import differs, excerpt, moved_from, nam
 from averager.replica.buffers.slots import Slots, fit, short_id
 from averager.replica.buffers.values import from_wire, to_wire
 
-_CHANGERS = "(changed)"  # after the tables, a 1 for each that this trainer has changed. Its mean is their share.
+# After the tables comes a vector with a 1 for each that this trainer has changed, and 0 for the rest. Its mean is the
+# share of the samples that is behind each table's mean.
+_CHANGERS = "(changed)"
 
 
 class BufferContribution(NamedTuple):
@@ -35,9 +37,11 @@ class Buffers:
     def __init__(self, slots: Slots) -> None:
         self._slots, self.current = slots, slots.read
         self.baseline = Baseline(slots)
-        self.changed_by_step: list[str] = []  # by the optimizer or its hooks, in the last step
+        # By the optimizer or its hooks, in the last step. None if this replica did not take that step.
+        self.changed_by_step: list[str] | None = None
         self._unknown_at_start: set[str] = set()
-        self._once_sized: dict[tuple[str, torch.Size], torch.Tensor] = {}  # zeros, by placeholder that it went back to
+        # Zeros in the shape that a buffer had before it was rolled back to a placeholder, by name and present shape.
+        self._once_sized: dict[tuple[str, torch.Size], torch.Tensor] = {}
 
     @property
     def as_of_last_step(self) -> dict[str, torch.Tensor]:
@@ -56,12 +60,13 @@ class Buffers:
         buffers = self._sized(self.current()) if among is None else among
         return {name: buffer for name, buffer in buffers.items() if self._slots.is_statistic(name, buffer)}
 
-    def contribute(self, expected_tables: set[int]) -> BufferContribution:
+    def contribute(self, expected_tables: set[int], *, is_median: bool) -> BufferContribution:
+        """A median cannot leave out the trainers that have not changed a table, so there all of them vote."""
         live = self.current()
         changed = self.baseline.changed(live)
         ids = expected_tables | {short_id(name) for name in changed if self._slots.is_table(name, live[name])}
         counters = on_host({name: b.reshape(()) for name, b in live.items() if self._slots.is_counter(name, b)})
-        exact = self._exact(live, ids, changed)
+        exact = self._exact(live, ids, live if is_median else changed | self._unknown_at_start)
         return BufferContribution(exact, {name: int(count) for name, count in counters.items()}, changed, ids)
 
     def room_for_means(self, table_ids: Collection[int]) -> dict[str, torch.Tensor]:
@@ -92,8 +97,9 @@ class Buffers:
         before = {name: excerpt(b).clone() for name, b in self.current().items() if name in self.baseline.excerpts}
         yield
         live = self.current()
-        self.changed_by_step = self.baseline.changed_copies(live) + moved_from(before, live, beyond_rounding=False)
-        self.baseline.learn({name: live[name] for name in self.changed_by_step})
+        changed = self.baseline.changed_copies(live) + moved_from(before, live, beyond_rounding=False)
+        self.baseline.learn({name: live[name] for name in changed})
+        self.changed_by_step = changed
 
     def roll_back(self) -> None:
         """Forgets what this trainer's own batches have done since the last step."""
@@ -133,7 +139,7 @@ class Buffers:
         live, self.baseline.learned = self.current(), set(learned)
         for name in values.keys() & live.keys():
             self.baseline.record(name, live[name])
-        self._unknown_at_start, self.changed_by_step = set(), []
+        self._unknown_at_start, self.changed_by_step = set(), None
 
     def write(self, values: Named) -> None:
         live = self.current()

@@ -5,7 +5,7 @@
 
 import torch
 
-# This stands for infinity. Any weighted share of it is above the threshold.
+# This stands for infinity, and for masks of `finfo.min`. Any weighted share of it is above the threshold.
 _INFINITY, _INFINITY_THRESHOLD = 2.0**120, 2.0**80
 
 
@@ -14,16 +14,16 @@ def to_wire(buffer: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
         return (buffer.long() - _integers(old)).float()
     if old is not None:  # a batch that a `GradScaler` skipped may have poisoned some values
         buffer = buffer.where(buffer.isfinite(), old)
-    return buffer.float().nan_to_num(0.0, _INFINITY, -_INFINITY)
+    return buffer.float().clamp(-_INFINITY, _INFINITY).nan_to_num(0.0)
 
 
 def from_wire(mean: torch.Tensor, old: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     if not dtype.is_floating_point:
         return (mean.round().long() + _integers(old)).to(dtype)
-    is_infinite = mean.abs() > _INFINITY_THRESHOLD
-    if old is not None:
-        is_infinite &= old.isinf()
-    return torch.where(is_infinite, mean * torch.inf, mean).to(dtype)
+    is_huge = mean.abs() > _INFINITY_THRESHOLD
+    if old is None:
+        return torch.where(is_huge, mean * torch.inf, mean).to(dtype)
+    return torch.where(is_huge & (old.float().abs() >= _INFINITY), old, mean).to(dtype)
 
 
 def _integers(old: torch.Tensor | None) -> torch.Tensor | int:

@@ -21,7 +21,7 @@ class Errands:
         self._queue.put((call, future))
         return future
 
-    def attend(self) -> None:
+    def run_pending(self) -> None:
         """Makes the pending calls. From now on, this thread also makes them whenever it waits for the swarm."""
         _this_thread.attended.add(self)
         while not self._queue.empty():
@@ -37,7 +37,7 @@ class Errands:
 def run_errands() -> None:
     """Of all that this thread attends to."""
     for errands in list(_this_thread.attended):
-        errands.attend()
+        errands.run_pending()
 
 
 class _ThisThread(threading.local):

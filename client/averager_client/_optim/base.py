@@ -26,7 +26,7 @@ from averager_client._optim.catch_up.download import checking
 from averager_client._optim.catch_up.other_lineage import fetch_without_lineage
 from averager_client._optim.facade import OptimizerFacade
 from averager_client._optim.state import other_runs
-from averager_client._optim.state.buffers import InitialBuffers
+from averager_client._optim.state.buffers import InitialBuffers, ModuleSlots
 from averager_client._optim.state.lazy import lazy_among, require_fit, shaped_like
 from averager_client._optim.state.parameters import Parameters, split_parameters
 from averager_client._optim.stepper import Stepper
@@ -65,7 +65,7 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._kind = type(self).__name__
         self._terms = terms
         self._initial_buffers = InitialBuffers(model, frozen)
-        other_runs.register(wrapped)
+        other_runs.register(averager._trainer.link, wrapped)
         for optimizer in wrapped.with_modes:  # a script may call either's, and only these keep the replica intact
             optimizer.train, optimizer.eval = self.train, self.eval
         self._target = target_batch_size
@@ -110,7 +110,10 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         work, stepper = self._start()
         with work.changing():
             work.replica.weights.adopt_edits()
-            work.add_batch(_if_finite(work.gradients(), work.replica) if samples else None, samples)
+            is_usable = samples > 0 and _is_finite(gradients := work.gradients())
+            if not is_usable:
+                work.replica.buffers.roll_back_poisoned()  # by its forward pass
+            work.add_batch(gradients if is_usable else None, samples)
         self._advance(work, stepper)
         self._warn_if_not_saveable(work)
         return loss
@@ -197,8 +200,9 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def _start_from_run(self, trainable: Parameters) -> bool:
         """For lazy parameters before their first forward pass. Returns false if the run has no step to give."""
         self._require_usable()
+        buffers = ModuleSlots(self._model, {}).read()
         snapshot = fetch_without_lineage(
-            self._trainer, lambda found: require_fit(trainable, shapes_of(found["weights"]))
+            self._trainer, lambda s: require_fit(trainable, shapes_of(s["weights"])), buffers
         )
         if snapshot is None:
             return False
@@ -255,12 +259,11 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
             self._started[1].stop()
 
 
-def _if_finite(gradients: dict[str, torch.Tensor], replica: Replica) -> dict[str, torch.Tensor] | None:
+def _is_finite(gradients: dict[str, torch.Tensor]) -> bool:
     try:
         values = {name: g.coalesce().values() if g.is_sparse else g for name, g in gradients.items()}
         require_finite(values, "the gradient of")
     except NonFiniteError as error:
         logger.warning("A batch is dropped: %s.", str(error).partition(", and")[0])
-        replica.buffers.roll_back_poisoned()  # its forward pass has probably poisoned the running statistics too
-        return None
-    return gradients
+        return False
+    return True

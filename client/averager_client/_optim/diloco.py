@@ -100,7 +100,7 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         super().__init__(model, inner, averager, batch_size=batch_size, scheduler=scheduler, terms="DiLoCo")
 
     def _new_work(self) -> LocalSteps:
-        work = LocalSteps(self._model, self._wrapped)
+        work = LocalSteps(self._model, self._wrapped, self._trainer)
         work.local_steps = self._local_steps
         return work
 

@@ -46,22 +46,22 @@ class Stepper:
         self._errands, self._serving = donor.errands, background.run(donor.start())
 
     def stop(self) -> None:
-        self._trainer.unwanted_lineages.add(self._advertiser.lineage)
+        self._trainer.former_lineages.add(self._advertiser.lineage)
         background.soon(self._serving.cancel)
 
     def publish(self, *, confirm: bool) -> pb.HeadStatus:
-        self._errands.attend()
+        self._errands.run_pending()
         return self._advertiser.publish(confirm=confirm)
 
     def sync(self) -> None:
-        self._errands.attend()
+        self._errands.run_pending()
         self.catch_up.to_head(returning=False)
         if self.catch_up.to_other_lineage():
             self.catch_up.to_head(returning=False)
 
     def begin(self, in_flight: ExitStack) -> tuple[Round, Payload]:
         """Offers this trainer's work for the next step, and waits for nobody. Closing `in_flight` withdraws it."""
-        self._errands.attend()
+        self._errands.run_pending()
         trainer, work = self._trainer, self._work
         if self._advertiser.update_lineage():
             self.publish(confirm=False)

@@ -71,7 +71,7 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         )
 
     def _new_work(self) -> GatheredGradients:
-        return GatheredGradients(self._model, self._wrapped)
+        return GatheredGradients(self._model, self._wrapped, self._trainer)
 
     def _settings(self, replica: Replica) -> Tree:
         return {"groups": replica.inner.hyperparameters(), "max_grad_norm": self._max_grad_norm}

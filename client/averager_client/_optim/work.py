@@ -25,6 +25,7 @@ from averager_client._optim.state.frozen import ROUNDING_16_BIT, FrozenWeights
 from averager_client._optim.state.other_runs import without_their_parameters
 from averager_client._optim.state.outside import OutsideState
 from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
+from averager_client._rounds.context import TrainerContext
 
 
 class Work(abc.ABC):
@@ -33,11 +34,11 @@ class Work(abc.ABC):
     replica_type: type[Replica]
     steps_locally = False  # if so, the inner optimizer's state is part of the work
 
-    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers) -> None:
+    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, trainer: TrainerContext) -> None:
         trainable, frozen = split_parameters(model, wrapped)
         require_values(trainable)
         self.fixed_parameters, self._frozen = FixedParameters(wrapped, trainable, frozen), FrozenWeights(frozen)
-        watched, weights = without_their_parameters(frozen, wrapped), Weights(trainable)
+        watched, weights = without_their_parameters(frozen, trainer.link), Weights(trainable)
         self.replica = self.replica_type(
             weights, Buffers(ModuleSlots(model, watched)), InnerOptimizer(wrapped, weights)
         )
@@ -46,6 +47,7 @@ class Work(abc.ABC):
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
+        self._is_median = trainer.reduction != pb.REDUCTION_MEAN  # for buffers, which are never clipped
         self._offered = BufferContribution({}, {}, set(), set())
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
 
@@ -63,7 +65,7 @@ class Work(abc.ABC):
         return {name: p.grad for name, p in self.replica.weights.parameters.items() if p.grad is not None}
 
     def contribution(self) -> Payload:
-        self._offered = self.replica.buffers.contribute(self.expected_tables)
+        self._offered = self.replica.buffers.contribute(self.expected_tables, is_median=self._is_median)
         self._outside.check(self._offered.changed)
         return Payload(self.pending, self._offered.exact)
 

@@ -23,7 +23,7 @@ class TrainerContext:
         self.timeout_seconds = timeout_seconds
         self.serials = itertools.count(1)
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
-        self.unwanted_lineages: set[bytes] = set()  # its earlier optimizers', and those that did not fit
+        self.former_lineages: set[bytes] = set()  # of the optimizers that it has served before
         self.activity = pb.Activity(compression=str(compression))
         self._largest_values = 0
         self._last_round_at: float | None = None

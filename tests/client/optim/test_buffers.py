@@ -23,6 +23,7 @@ from tests.client.optim.learners import (
     assert_same,
     batch,
     loss_of,
+    miss,
     mlp,
     seeded,
     sgd,
@@ -101,7 +102,7 @@ class MadeLate(Remembering):
         return 0 if self.memory is None else self.memory.sum()
 
     def learn(self, seen, inputs):
-        self.memory = seen[0] if self.memory is None else self.memory.lerp(seen[0], 0.3)
+        self.memory = seen if self.memory is None else self.memory.lerp(seen, 0.3)
 
 
 class Masked(Remembering):
@@ -113,6 +114,11 @@ class Masked(Remembering):
 
     def learn(self, seen, inputs):
         self.memory += seen[0]
+
+
+class MaskedByMinimum(Masked):
+    def make_memory(self):
+        self.register_buffer("memory", torch.tensor([0.0, torch.finfo(torch.float32).min, 1.0, 2.0]))
 
 
 class Rotating(Remembering):
@@ -160,6 +166,7 @@ class Lazy(Remembering):
         SizedLate,
         MadeLate,
         Masked,
+        MaskedByMinimum,
         Rotating,
         LargeCounts,
         Lazy,
@@ -267,6 +274,46 @@ def test_a_mask_that_the_script_sets_is_not_blurred_by_a_trainer_that_missed_tha
     assert learners[2].model.memory.unique().tolist() == [1.0]
 
 
+@pytest.mark.parametrize(("sizes", "gain"), [([12, 12, 4], 4.0), ([12, 4, 4], 0.0)], ids=["two of three", "one"])
+def test_under_a_robust_reduction_a_table_takes_the_median_of_all_trainers(swarm, sizes, gain):
+    learners = [Learner(averager, seeded(Sometimes)) for averager in swarm.trainers(3, reduction="median")]
+    learners[0].model.learn = lambda *_: learners[0].model.memory.add_(9.0)
+    train(learners, 1, sizes=sizes)
+    assert_identical(*learners)
+    torch.testing.assert_close(learners[0].model.memory, seeded(Sometimes).memory + gain)
+
+
+def test_a_masked_batch_does_not_poison_a_buffer(swarm):
+    learner, reference = alone(swarm, seeded(Remembering), target_batch_size=BATCH), Loop(seeded(Remembering))
+    learner.backward(batch(0) * torch.nan)
+    learner.optimizer.step(batch_size=0)
+    train([learner], 1, reference=reference)
+    assert_follows(reference, learner)
+
+
+def test_a_constant_buffer_may_hold_nan(swarm):
+    def build(seed):
+        model = mlp(seed)
+        model.register_buffer("missing", torch.tensor([[1.0, torch.nan]], device=hardware.device))
+        return model
+
+    veteran, newcomer = alone(swarm, build(0)), alone(swarm, build(1))
+    miss(newcomer, [veteran], 1)
+    newcomer.optimizer.sync()
+    assert_identical(veteran, newcomer)
+
+
+def test_an_evaluator_that_lacks_a_table_is_told_so_when_that_starts_to_change(swarm):
+    veteran, evaluator = alone(swarm, seeded(Sometimes)), alone(swarm, seeded(Sometimes))
+    del evaluator.model.memory
+    with evaluator.averager.paused():
+        train([veteran], 1)
+        evaluator.optimizer.sync()
+        train([veteran], 1, sizes=[12])
+        with pytest.raises(MismatchError, match="buffer 'memory' is missing here"):
+            evaluator.optimizer.sync()
+
+
 def test_a_dropped_batch_does_not_undo_what_the_script_has_set(swarm):
     learner = alone(swarm, seeded(Sometimes))
     train([learner], 1)
@@ -300,13 +347,15 @@ def test_a_teacher_that_a_hook_moves_reaches_a_late_joiner_and_costs_no_traffic(
     assert not veteran.optimizer._started[0].expected_tables
 
 
-def test_a_hook_that_changes_a_buffer_by_what_only_its_own_trainer_knows_is_refused(swarm):
+@pytest.mark.parametrize("hooked", [(0, 1), (0,), (1,)], ids=["local knowledge", "the senior only", "the junior only"])
+def test_hooks_that_change_a_buffer_differently_on_each_trainer_are_refused(swarm, hooked):
     learners = [Learner(averager, seeded(Sometimes)) for averager in swarm.trainers(2)]
-    for index, learner in enumerate(learners):
+    for index in hooked:
+        learner = learners[index]
         learner.inner.register_step_post_hook(lambda *_, own=learner, index=index: own.model.memory.add_(index + 1))
     train(learners, 1)
     stepped = start(learners[0].step, batch(1))
-    with pytest.raises(ConfigError, match="changes 'memory' differently on each trainer"):
+    with pytest.raises(ConfigError, match=r"changes ('memory'|a buffer) differently on each trainer"):
         learners[1].step(batch(1))
     stepped.result()
 
@@ -470,6 +519,14 @@ def test_a_table_that_is_rebuilt_to_fit_the_inputs_stays_each_trainers_own(swarm
     assert caplog.text.count("'memory' has changed shape, so it is taken for a cache") == 2
 
 
+def test_a_cache_may_start_empty(swarm):
+    learner = alone(swarm, seeded(Caching))
+    learner.model.memory = learner.model.memory[:0]
+    for size in (4, 4, 12, 8):
+        learner.step(batch(0, size=size))
+    assert (learner.optimizer.swarm_step, len(learner.model.memory)) == (4, 8)
+
+
 def only_the_head(parameters):
     return sgd(list(parameters)[2:])
 
@@ -495,6 +552,17 @@ def test_two_runs_may_still_train_two_parts_of_one_model(swarm):
         reference.step(batch(step))
     assert_follows(reference, head)
     assert head.shared["buffers"] == {}
+
+
+def test_a_part_that_a_finished_run_trained_is_frozen_like_any_other(swarm):
+    finished = alone(swarm, run="finished")
+    finished.averager.close()
+    learner = alone(swarm, finished.model, only_the_head)
+    base = learner.model[0].requires_grad_(False)
+    learner.step(batch(0))
+    base.bias.add_(1.0)
+    learner.step(batch(1))
+    assert list(learner.shared["buffers"]) == ["0.bias"]
 
 
 def test_a_frozen_base_does_not_travel_because_an_adapter_was_merged_and_taken_out_again(swarm):
@@ -538,6 +606,16 @@ def test_a_table_that_has_learned_is_never_dropped_by_a_model_that_has_no_place_
     for load in evaluator.optimizer.sync, lambda: evaluator.optimizer.load_state_dict(through_a_file(veteran)):
         with pytest.raises(MismatchError, match=f"buffer 'memory' {message}"):
             load()
+
+
+def test_an_evaluator_that_starts_from_a_checkpoint_and_does_not_fit_is_told_so_too(swarm):
+    veteran, evaluator = alone(swarm), alone(swarm, target_batch_size=BATCH)
+    with evaluator.averager.paused():
+        train([veteran], 1)
+        evaluator.optimizer.load_state_dict(through_a_file(veteran))
+        train([veteran], 1)
+        with pytest.raises(MismatchError, match="target_batch_size=8"):
+            evaluator.optimizer.sync()
 
 
 def test_an_evaluator_that_is_left_over_from_an_earlier_optimizer_keeps_nobody_out(swarm, caplog):

@@ -58,21 +58,19 @@ class CatchUp:
     def to_other_lineage(self) -> bool:
         """Takes on the state and the late shapes of a lineage that has come further. Returns whether there was one.
 
-        One that really differs is an error, unless it may just be left over: all its trainers are paused, or this
-        trainer's own lineage has taken steps too.
+        One that really differs is an error, unless all its trainers are paused, and so may just be left over.
         """
-        other, unwanted = pb.OtherLineage(), self._trainer.unwanted_lineages
+        other = pb.OtherLineage()
 
         def find() -> pb.OtherLineage:
             other.CopyFrom(self._advertiser.publish(confirm=True).other_lineage)
-            return pb.OtherLineage() if other.lineage in unwanted else other
+            return pb.OtherLineage() if other.lineage in self._trainer.former_lineages else other
 
+        buffers = self._replica.buffers.current()
         try:
-            snapshot = fetch_snapshot(self._trainer, find, self._check_other, self._largest_bytes)
+            snapshot = fetch_snapshot(self._trainer, find, self._check_other, buffers, self._largest_bytes)
         except MismatchError as error:
-            if self._replica.history.step:
-                unwanted.add(other.lineage)
-            elif other.is_training:
+            if other.is_training:
                 raise
             logger.warning("Trainer %r is further on, with a model of its own. %s", other.donors[0].name, error)
             return False
@@ -110,14 +108,23 @@ class CatchUp:
     def _take_in(self, document: dict[str, Any]) -> bool:
         """Returns false for a step that does not follow from this replica."""
         if "snapshot" not in document:
-            with checking():
-                step = CommittedStep.from_tree(document["step"], self._lengths_for)
+            step = self._checked_step(document)
             return step.plan.step.history.id == self._replica.history.id and self._replay(step)
         with checking():
-            require_no_nan(document["snapshot"])
+            require_no_nan(document["snapshot"], self._replica.buffers.current())
         self._recorder.adopt(document["snapshot"])
         self._advertiser.update_lineage()
         return True
+
+    def _checked_step(self, document: dict[str, Any]) -> CommittedStep:
+        try:
+            with checking():
+                return CommittedStep.from_tree(document["step"], self._lengths_for)
+        except ProtocolError:
+            # It may carry a table that this model lacks. The snapshot that is sent next then shows which.
+            self._replica.disown_history()
+            self._recorder.journal.clear()
+            raise
 
     def _replay(self, step: CommittedStep) -> bool:
         self._work.forget()

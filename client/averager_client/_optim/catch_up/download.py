@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from averager.errors import DonorFailed, ProtocolError, Unsendable
+from averager.errors import DonorFailed, NonFiniteError, ProtocolError, Unsendable
 from averager.replica.documents import Reader
 from averager.replica.replica import Tree
 from averager.text import printable
@@ -27,6 +27,8 @@ def checking() -> Iterator[None]:
     """For code that reads a document, which may have any form."""
     try:
         yield
+    except NonFiniteError as error:  # asking this donor again will not help
+        raise DonorFailed(str(error).partition(", and")[0]) from None
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
 

@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 
 from averager import limits
+from averager.compression.compressors.base import Named
 from averager.errors import ProtocolError
 from averager.replica.replica import Tree, require_no_nan
 from averager.wire import pb
@@ -18,7 +19,7 @@ from averager_client._optim.catch_up.retries import Retries
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 
 
-def fetch_without_lineage(trainer: TrainerContext, check: Callable[[Tree], object]) -> Tree | None:
+def fetch_without_lineage(trainer: TrainerContext, check: Callable[[Tree], object], own_buffers: Named) -> Tree | None:
     """For a trainer whose parameters have no shapes yet. So it cannot tell how large a snapshot should be either."""
 
     def find() -> pb.OtherLineage:
@@ -26,13 +27,16 @@ def fetch_without_lineage(trainer: TrainerContext, check: Callable[[Tree], objec
         deadline = Deadline(trainer.timeout_seconds)
         return trainer.link.publish(training, OPTIMIZER_KEY, deadline, confirm=True).other_lineage
 
-    return fetch_snapshot(trainer, find, lambda _, snapshot: check(snapshot), largest_bytes=4 * limits.VALUES)
+    return fetch_snapshot(
+        trainer, find, lambda _, snapshot: check(snapshot), own_buffers, largest_bytes=4 * limits.VALUES
+    )
 
 
 def fetch_snapshot(
     trainer: TrainerContext,
     find: Callable[[], pb.OtherLineage],
     check: Callable[[pb.OtherLineage, Tree], object],
+    own_buffers: Named,
     largest_bytes: int,
 ) -> Tree | None:
     """None if `find` names no donor. It is asked anew for each try, since donors come and go."""
@@ -44,7 +48,7 @@ def fetch_snapshot(
                 document = next(download.documents(), {})
             with checking():
                 snapshot: Tree = document["snapshot"]
-                require_no_nan(snapshot)
+                require_no_nan(snapshot, own_buffers)
                 return snapshot
         except ProtocolError as error:
             retries.failed(request.donor, error)

@@ -40,7 +40,7 @@ class Retries:
             kind = {Unsendable: ConfigError, MismatchError: MismatchError}.get(type(error), PeerError)
             raise kind(sentence(reason.rstrip("."))) from None  # it is the donor with the fewest failures
         if failures.bit_count() == 1:  # at each power of two
-            logger.warning("Trying again, after %s.", reason)
+            logger.warning("Trying again, after %s.", reason.rstrip("."))
         deadline = self._deadline = self._deadline or Deadline(self._timeout_seconds)
         if deadline.elapsed_seconds >= deadline.seconds and failures > 1:
             raise deadline.expired(reason)

@@ -9,10 +9,6 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}  # torch.compile's, and 
 _DATA_PARALLEL = "module"  # a model may use this name itself, so it stays where it tells two tensors apart
 
 
-def plain_name(name: str) -> str:
-    return _without({*_WRAPPERS, _DATA_PARALLEL}, name)
-
-
 def by_plain_name(named: Mapping[str, T]) -> dict[str, T]:
     """Sorted by name."""
     for wrappers in {*_WRAPPERS, _DATA_PARALLEL}, _WRAPPERS, ():

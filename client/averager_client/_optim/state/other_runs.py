@@ -3,15 +3,17 @@
 import weakref
 
 from averager.replica.inner import WrappedOptimizers
+from averager_client._link.link import PeerLink
 from averager_client._optim.state.parameters import Parameters
 
-_wrapped_in_this_process: "weakref.WeakSet[WrappedOptimizers]" = weakref.WeakSet()
+_newest: "weakref.WeakValueDictionary[PeerLink, WrappedOptimizers]" = weakref.WeakValueDictionary()
 
 
-def register(wrapped: WrappedOptimizers) -> None:
-    _wrapped_in_this_process.add(wrapped)
+def register(link: PeerLink, wrapped: WrappedOptimizers) -> None:
+    _newest[link] = wrapped
 
 
-def without_their_parameters(frozen: Parameters, own: WrappedOptimizers) -> Parameters:
-    theirs = set().union(*(other.parameter_ids for other in list(_wrapped_in_this_process) if other is not own))
+def without_their_parameters(frozen: Parameters, own: PeerLink) -> Parameters:
+    others = [wrapped for link, wrapped in list(_newest.items()) if link is not own and not link.is_closed]
+    theirs = set().union(*(wrapped.parameter_ids for wrapped in others))
     return {name: parameter for name, parameter in frozen.items() if id(parameter) not in theirs}
