@@ -18,7 +18,7 @@ WRAPPERS = [SwarmOptimizer, DiLoCo]
 OUTRIGHT = [STEADY]
 WHEN_STATE_IS_COPIED = [LATE_JOINER, RESTART, EVALUATOR]
 
-# Every other case must match. By model, optimizer or scheduler: when it is refused, and what the error must name.
+# Every other case must match. By a part or a combination: when it is refused, and what the error must name.
 REFUSALS = {
     "histogram": (OUTRIGHT, "positives"),
     "LBFGS": (OUTRIGHT, "LBFGS"),
@@ -26,6 +26,7 @@ REFUSALS = {
     "ReduceLROnPlateau": (OUTRIGHT, "ReduceLROnPlateau"),
     "projecting": (WHEN_STATE_IS_COPIED, "Projector"),
     "galore_torch.GaLoreAdamW": (WHEN_STATE_IS_COPIED, "GaLoreProjector"),
+    ("DiLoCo", "lazy", "projecting"): (OUTRIGHT, "Projector"),  # lazy buffers cost a snapshot after one local step
     "pytorch_optimizer.SAM": (OUTRIGHT, "closure"),
 }
 
@@ -47,8 +48,9 @@ class Case(NamedTuple):
     @property
     def refusals(self):
         """What the error must name, by situation."""
-        entries = [REFUSALS[name] for name in self.names if name in REFUSALS]
-        return {situation: cause for situations, cause in entries for situation in situations}
+        keys = (self.wrapper.__name__, *self.names[:2]), *self.names
+        situations, cause = next((REFUSALS[key] for key in keys if key in REFUSALS), ([], ""))
+        return dict.fromkeys(situations, cause)
 
 
 def sample(optimizers):
@@ -86,7 +88,7 @@ def _covering(optimizers, meetings):
 def _shown_by(case, meetings):
     """A refusal shows nothing about the case's other parts. One at the start needs no more than one case."""
     met, refused = meetings(case.wrapper, *case.names), REFUSALS.keys() & case.names
-    if STEADY in case.refusals:
+    if any(REFUSALS[name][0] == OUTRIGHT for name in refused):
         return {(case.wrapper, *refused)}
     return {meeting for meeting in met if refused <= set(meeting)}
 

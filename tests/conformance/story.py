@@ -142,7 +142,7 @@ class Story:
 
     def _train(self, count):
         for _ in range(count):
-            batches = {seat: batch(self._batches, seat, self._sizes[seat]) for seat in self._trainers}
+            batches = self._next_batches()
             for seat, trainer in self._trainers.items():
                 trainer.backward(batches[seat])
             if refusals := list(filter(None, together(*(t.refusal_of_step for t in self._trainers.values())))):
@@ -168,12 +168,20 @@ class Story:
             assert_close(first.evaluated_state(), self._reference.script(0).evaluated_state(), "In eval mode, seat 0")
 
     def _compare_weights(self):
-        """After a refusal. Buffers may hold the refused batch, and a refused outer step undoes the local steps."""
-        for seat, trainer in self._trainers.items():
-            try:
-                assert_close(trainer.weights(), self._reference.script(seat).weights(), f"Once refused, seat {seat}")
-            except AssertionError:
-                assert_close(trainer.weights(), self._weights_at_last_step, f"Once refused, seat {seat}")
+        """After a refusal they are as before the batch, as at the last swarm step, or one local step further."""
+        moved = {
+            seat: weights
+            for seat, trainer in self._trainers.items()
+            if not is_close(weights := trainer.weights(), self._reference.script(seat).weights())
+            and not is_close(weights, self._weights_at_last_step)
+        }
+        if moved and self._is_diloco:
+            self._reference.step(self._next_batches())
+        for seat, weights in moved.items():
+            assert_close(weights, self._reference.script(seat).weights(), f"Once refused, seat {seat}")
+
+    def _next_batches(self):
+        return {seat: batch(self._batches, seat, self._sizes[seat]) for seat in self._trainers}
 
     def _averager(self):
         """It needs nobody else, but waits for any who have joined."""
@@ -197,6 +205,14 @@ def saved(optimizer):
     torch.save(optimizer.state_dict(), file)
     file.seek(0)
     return file
+
+
+def is_close(actual, expected):
+    try:
+        assert_close(actual, expected, "It")
+    except AssertionError:
+        return False
+    return True
 
 
 def assert_close(actual, expected, who):
