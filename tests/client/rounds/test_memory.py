@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import noise, start
 
-SHAPE = 512, 512
+SHAPE = 1024, 512  # larger than a band, the bounded piece in which results are written
 
 
 class RunsOut(TorchDispatchMode):
