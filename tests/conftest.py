@@ -1,12 +1,13 @@
 import logging
 import os
 import socket
+from contextlib import suppress
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import Swarm
+from tests.support import Swarm, background_tasks, wait_until
 
 pytest_plugins = ["tests.hardware.plugin"]
 pytest.register_assert_rewrite("tests.client.optim.learners")
@@ -45,6 +46,15 @@ def dead_address():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _nothing_is_left_running():
+    """A forgotten trainer would keep dialling, and fail some later test that patches the network or the clock."""
+    yield
+    with suppress(AssertionError):  # the next check says what is left
+        wait_until(lambda: not background_tasks())
+    assert background_tasks() == []
 
 
 @pytest.fixture(autouse=True)

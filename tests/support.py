@@ -1,5 +1,6 @@
 """Several trainers in one process, over real gRPC: a new process would pay seconds to import torch."""
 
+import asyncio
 import concurrent.futures
 import functools
 import socket
@@ -87,6 +88,16 @@ def _is_open(averager):
 def on_peer_loop(coroutine):
     """Runs a coroutine on the loop that all of this process's peers share."""
     return background.run(coroutine)
+
+
+def background_tasks():
+    """The names of Averager's own tasks on that loop."""
+
+    async def names():
+        codes = [task.get_coro().cr_code for task in asyncio.all_tasks() - {asyncio.current_task()}]
+        return [code.co_qualname for code in codes if "grpc" not in code.co_filename]
+
+    return on_peer_loop(names()) if background._started else []
 
 
 def start(call, *args, **kwargs):

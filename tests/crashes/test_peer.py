@@ -98,10 +98,12 @@ def test_a_server_stops_with_the_cause_when_a_trainers_heartbeats_fail(sabotage,
     serving = start(on_peer_loop, server._peer.run_until(asyncio.Event()))
     sabotage.once(TrainerService, "_exchange_heartbeats")
 
-    start(swarm.trainer, peer=server.address)
+    attaching = start(swarm.trainer, peer=server.address)
 
     with pytest.raises(PeerError, match=HALTED):
         serving.result()
+    server.close()
+    attaching.result().close()
 
 
 def test_a_server_stops_with_the_cause_when_its_dashboard_cannot_sample(sabotage, swarm, monkeypatch):
