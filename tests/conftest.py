@@ -1,13 +1,12 @@
 import logging
 import os
 import socket
-from contextlib import suppress
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import Swarm, background_tasks, wait_until
+from tests.support import Swarm, background_tasks, wait_until_gone
 
 pytest_plugins = ["tests.hardware.plugin"]
 pytest.register_assert_rewrite("tests.client.optim.learners")
@@ -52,9 +51,7 @@ def dead_address():
 def _nothing_is_left_running():
     """A forgotten trainer would keep dialling, and fail some later test that patches the network or the clock."""
     yield
-    with suppress(AssertionError):  # the next check says what is left
-        wait_until(lambda: not background_tasks())
-    assert background_tasks() == []
+    wait_until_gone(background_tasks)
 
 
 @pytest.fixture(autouse=True)

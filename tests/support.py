@@ -137,6 +137,14 @@ def wait_until(condition, what="the condition holds"):
     return value
 
 
+def wait_until_gone(leftovers):
+    """One empty sample is enough: the next may catch a call that is only passing."""
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while left := leftovers():
+        assert time.monotonic() < deadline, f"these are left: {left}"
+        time.sleep(0.005)
+
+
 def free_address():
     """A loopback address on which nothing listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

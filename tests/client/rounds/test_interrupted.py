@@ -8,7 +8,7 @@ import struct
 import tracemalloc
 import weakref
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -34,6 +34,7 @@ from tests.support import (
     start,
     together,
     wait_until,
+    wait_until_gone,
     wait_until_offered,
 )
 
@@ -294,9 +295,7 @@ def test_200_rounds_aborted_after_their_first_chunk_leak_nothing(any_swarm, capl
     with tracing_memory():  # which is slow
         abort(50)
         average_together([steady, failing], filled(1, 3))  # a server keeps the last mean for a while
-        with suppress(AssertionError):  # the next check says what is left
-            wait_until(lambda: open_resources() <= before)
-        assert not open_resources() - before
+        wait_until_gone(lambda: open_resources() - before)
         gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 1_000_000  # a chunk for each round would be 3 MB at the least
     assert "the link to" not in caplog.text  # no healthy peer was blamed
