@@ -18,6 +18,7 @@ PEERS = 1024
 TRAINERS = 4096
 RUNS = 256
 REVOCATIONS = 4096
+ENDED_ORIGINS = 16  # that a directive lists
 
 # Of one round.
 REDUCERS = 16  # so that streams grow with n, not n²
@@ -27,6 +28,7 @@ PROPOSAL_BYTES = 2 * 2**20  # of them all
 
 # Of one peer.
 TRAINERS_A_PEER = 256
+KEEPERS_A_PEER = 16
 OFFERS_A_PEER = 1024
 OFFER_BYTES_A_PEER = 2 * 2**20  # they all go in one message
 ATTEMPTS_A_PEER = 4096

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 Spawn = Callable[[Coroutine[Any, Any, None]], object]
 OnFailure = Callable[[BaseException], None]
@@ -79,6 +81,11 @@ async def wait_briefly(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+def wait_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
+    """For a worker thread that needs something from the loop that started it."""
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:

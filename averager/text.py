@@ -58,5 +58,10 @@ def list_names(names: Iterable[str]) -> str:
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
 
 
+def list_ranges(ranges: Iterable[tuple[int, int]]) -> str:
+    """Without thousands separators, as a flag would take them."""
+    return ", ".join(f"{first}" if first == last else f"{first} to {last}" for first, last in ranges)
+
+
 def rank_in_words(rank: int) -> str:
     return f"PowerSGD rank {rank}" if rank else "no PowerSGD"

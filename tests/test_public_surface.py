@@ -37,10 +37,11 @@ def _member(name, value):
             yield f"{name}({'*' if parameter.kind == parameter.KEYWORD_ONLY else place}: {parameter.name}{default})"
 
 
-def commands():
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"averager {name}"
-        yield from (f"averager {name} {parameter.opts[0]}" for parameter in command.params)
+def commands(group=None, prefix="averager"):
+    for name, command in getattr(group or typer.main.get_command(app), "commands", {}).items():
+        yield f"{prefix} {name}"
+        yield from (f"{prefix} {name} {parameter.opts[0]}" for parameter in command.params)
+        yield from commands(command, f"{prefix} {name}")
 
 
 def protocol():

@@ -55,20 +55,21 @@ class Exchange:
         self._me = me
         self._report = report
         self._sources = dict(sources)
+        self._receives = any(contribution.peer == me for contribution in plan.contributions)
         self._parts = [part for part in parts_of(plan) if part.peer == me]
         self._exact_from = exact_from(plan)
         self._routes: list[_Route] = []
         self._uploaded_bytes = 0
         self._over = asyncio.Event()
         share = next((share for share in plan.shares if share.peer == me), None)
-        start, stop = (share.start, share.stop) if share and not sources else (0, length_of(plan.shares))
+        start, stop = (share.start, share.stop) if share and not self._receives else (0, length_of(plan.shares))
         staged = EncodedVector(start, stop, plan.result_dtype, self._exact_from, budget)
         self._staged: EncodedVector | None = staged
         self.reducer = share and Reducer(plan, share, staged, report)
 
     def start(self, spawn: Spawn, open_lane: Callable[[str], Lane], heartbeat_seconds: float) -> None:
         """Its tasks report each failure that another attempt could avoid. They raise the rest, for `spawn`'s owner."""
-        for share in self.plan.shares if self._sources else ():
+        for share in self.plan.shares if self._receives else ():
             lane = OwnLane(self.reducer) if self.reducer and share.peer == self._me else open_lane(share.peer)
             ranges = share_ranges(self.plan, share)
             route = _Route(share.peer, lane, ranges, FlowMeter(share.peer, len(ranges), is_upload=False))
@@ -143,11 +144,15 @@ class Exchange:
             self._report(pb.Progress(stage=pb.STAGE_STAGED, flows=self._flows()))
 
     def _is_whole(self) -> bool:
-        return bool(self._sources) and all(route.received == len(route.ranges) for route in self._routes)
+        return (
+            self._receives
+            and not self._over.is_set()
+            and all(route.received == len(route.ranges) for route in self._routes)
+        )
 
     async def _watch(self, spawn: Spawn, heartbeat_seconds: float) -> None:
         """A slow link is not a broken one, so there is no timeout. The reducer of an idle lane is greeted instead."""
-        if self._sources and not self.plan.shares:
+        if self._receives and not self.plan.shares:
             self._report(pb.Progress(stage=pb.STAGE_STAGED))  # the tensors are all empty
         while True:
             await wait_briefly(self._over, heartbeat_seconds / 2)

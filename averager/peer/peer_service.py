@@ -1,6 +1,6 @@
 """The gRPC service that other peers call."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import grpc
 
@@ -8,6 +8,7 @@ from averager.exchange.reducer import AttemptOver
 from averager.peer.driver import Driver
 from averager.peer.rounds import Rounds
 from averager.peer.transfer import StateTransfer
+from averager.security.directives import DirectiveFiles
 from averager.security.gate import Caller
 from averager.security.revocations import RevocationFiles
 from averager.transport.pipes import drain, fill
@@ -18,8 +19,16 @@ from averager.wire.greetings import bare_greeting, version_mismatch
 
 
 class PeerService:
-    def __init__(self, driver: Driver, rounds: Rounds, transfer: StateTransfer, files: RevocationFiles | None) -> None:
-        self._driver, self._rounds, self._transfer, self._files = driver, rounds, transfer, files
+    def __init__(
+        self,
+        driver: Driver,
+        rounds: Rounds,
+        transfer: StateTransfer,
+        files: RevocationFiles | None,
+        directive_files: DirectiveFiles | None,
+    ) -> None:
+        self._driver, self._rounds, self._transfer = driver, rounds, transfer
+        self._files, self._directive_files = files, directive_files
 
     async def Greet(self, stream: Stream, caller: Caller) -> None:
         greeting, answer = await stream.expect(pb.Greeting), bare_greeting()
@@ -35,8 +44,8 @@ class PeerService:
             whole_answer = node.on_greeting(greeting)
         if whole_answer is None:
             raise StreamClosed(grpc.StatusCode.UNAVAILABLE, "this peer is shutting down")
-        if not greeting.HasField("peer"):  # it may be `averager revoke`
-            whole_answer.unsaved_reason = self._save(greeting.revocations)
+        if not greeting.HasField("peer"):  # it may be `averager revoke` or `averager run`
+            whole_answer.unsaved_reason = self._save(greeting.revocations) or self._save_directives(greeting.directives)
         return await stream.send(whole_answer)
 
     async def Follow(self, stream: Stream, caller: Caller) -> None:
@@ -70,5 +79,12 @@ class PeerService:
         known = self._driver.node.revocations.by_name  # only these are genuine
         for revocation in revocations:
             if self._files and revocation.name in known and (reason := self._files.save(known[revocation.name])):
+                return reason
+        return ""
+
+    def _save_directives(self, directives: Container[pb.SignedDirective]) -> str:
+        """Likewise."""
+        for run, signed in self._driver.node.directives.signed_by_run.items():
+            if self._directive_files and signed in directives and (reason := self._directive_files.save(run, signed)):
                 return reason
         return ""

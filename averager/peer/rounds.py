@@ -7,7 +7,7 @@
 import asyncio
 import functools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -44,6 +44,7 @@ class Rounds:
         self._driver, self._node, self._budget = driver, driver.node, budget
         self._connections = Connections(driver)
         self._waiters: dict[tuple[str, str], _Waiter] = {}  # by trainer and key
+        self.keepers: dict[str, Callable[[Mean], None]] = {}  # what takes each one's means, by id
         self._exchanges: dict[str, Exchange] = {}
         self._ended: deque[str] = deque(maxlen=_ENDED_ATTEMPTS_KEPT)
         driver.on_halt = self.close
@@ -95,8 +96,9 @@ class Rounds:
 
     def _start_exchange(self, plan: pb.Plan) -> None:
         sources = {trainer: waiter.source for trainer, waiter in self._waiters_in(plan).items()}
-        # The budget is for what a peer holds for others. An embedded trainer's own mean does not count.
-        budget = self._budget if all(isinstance(source, EncodedVector) for source in sources.values()) else Budget()
+        # The budget is for what a peer holds for others. An embedded trainer's or a keeper's own mean does not count.
+        is_own = self._keepers_in(plan) or not all(isinstance(source, EncodedVector) for source in sources.values())
+        budget = Budget() if is_own else self._budget
         try:
             exchange = Exchange(plan, self._node.peers.me.id, sources, budget, functools.partial(self._report, plan))
         except (OverLimit, MemoryError) as error:
@@ -116,6 +118,8 @@ class Rounds:
             waiter.bytes_sent += exchange.bytes_sent
             if commit:
                 self._answer(trainer, plan.key, Mean(plan, chunks, waiter.bytes_sent))
+        for receive in self._keepers_in(plan) if commit else ():
+            receive(Mean(plan, chunks, 0))
 
     def _report(self, plan: pb.Plan, progress: pb.Progress) -> None:
         if plan.attempt not in self._exchanges:
@@ -159,6 +163,9 @@ class Rounds:
     def _waiters_in(self, plan: pb.Plan) -> dict[str, _Waiter]:
         own = (c for c in plan.contributions if c.peer == self._node.peers.me.id)
         return {c.trainer: w for c in own if (w := self._waiters.get((c.trainer, plan.key))) and w.serial == c.serial}
+
+    def _keepers_in(self, plan: pb.Plan) -> list[Callable[[Mean], None]]:
+        return [self.keepers[c.trainer] for c in plan.contributions if c.trainer in self.keepers]
 
     def _answer(self, trainer: str, key: str, outcome: Outcome) -> None:
         waiter = self._waiters.pop((trainer, key), None)

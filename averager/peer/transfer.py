@@ -68,8 +68,8 @@ class StateTransfer:
         return self._dialer.channel(role.address, role.next_hop)
 
     def _queue_for_donor(self, request: pb.StateRequest, pipe: Pipe) -> None:
-        donor = request.donor.trainer
-        if donor in self._node.member.trainers and not self._queue(donor).full():
+        donor, member = request.donor.trainer, self._node.member
+        if (donor in member.trainers or donor in member.keepers) and not self._queue(donor).full():
             self._queue(donor).put_nowait((request, pipe))
         else:
             pipe.close()

@@ -17,6 +17,7 @@ from averager.wire import pb
 
 _CURVE = ec.SECP256R1()  # gRPC refuses Ed25519 certificates
 _CURVE_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
+_ECDSA = ec.ECDSA(hashes.SHA256())
 _NAME = "Averager swarm"
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)  # so that no clock can be early
 
@@ -35,8 +36,12 @@ class Authority:
         return self._issue(subject, credentials.server_name_of(subject), expires, invite=name)
 
     def revoke(self, name: str) -> pb.Revocation:
-        signature = self._key.sign(credentials.revocation_text(fold(name)), ec.ECDSA(hashes.SHA256()))
+        signature = self._key.sign(credentials.revocation_text(fold(name)), _ECDSA)
         return pb.Revocation(name=fold(name), signature=signature)
+
+    def sign(self, directive: pb.Directive) -> pb.SignedDirective:
+        signature = self._key.sign(credentials.directive_text(data := directive.SerializeToString()), _ECDSA)
+        return pb.SignedDirective(directive=data, signature=signature)
 
     def _issue(self, subject: str, server_name: str, expires: datetime.datetime, *, invite: str) -> Credentials:
         key, names = ec.generate_private_key(_CURVE), [x509.DNSName(credentials.ANY_MEMBER), x509.DNSName(server_name)]

@@ -1,6 +1,7 @@
 """One member's certificate and key, and what it can check with them."""
 
 import datetime
+import hashlib
 import hmac
 from dataclasses import dataclass
 
@@ -39,6 +40,11 @@ class Credentials:
     def expires(self) -> datetime.datetime:
         return self.certificate.not_valid_after_utc
 
+    @property
+    def swarm_id(self) -> str:
+        """Tells one swarm's files from another's."""
+        return hashlib.sha256(self.names_key).hexdigest()[:16]
+
     def why_expired(self) -> str | None:
         """None while they are valid by this machine's clock."""
         return self.expiry_reason() if datetime.datetime.now(datetime.UTC) >= self.expires else None
@@ -56,11 +62,12 @@ class Credentials:
         invite = invite_of(member_id)
         return invite_subject(self.names_key, invite) if invite or is_invited(member_id) else member_id
 
-    def is_genuine(self, revocation: pb.Revocation) -> bool:
+    def is_genuine(self, signed: pb.Revocation | pb.SignedDirective) -> bool:
+        text = revocation_text(signed.name) if isinstance(signed, pb.Revocation) else directive_text(signed.directive)
         key = self.authority.public_key()
         assert isinstance(key, ec.EllipticCurvePublicKey)
         try:
-            key.verify(revocation.signature, revocation_text(revocation.name), ec.ECDSA(hashes.SHA256()))
+            key.verify(signed.signature, text, ec.ECDSA(hashes.SHA256()))
         except InvalidSignature:
             return False
         return True
@@ -85,3 +92,7 @@ def server_name_of(subject: str) -> str:
 
 def revocation_text(name: str) -> bytes:
     return f"averager-revocation-v1:{name}".encode()
+
+
+def directive_text(directive: bytes) -> bytes:
+    return b"averager-directive-v1:" + directive

@@ -1,12 +1,10 @@
 """The revocations that a standalone peer keeps across restarts: a file each, so that servers can share a folder."""
 
-import hashlib
 import json
-import os
-import tempfile
 from pathlib import Path
 
 from averager.errors import ConfigError
+from averager.files import writing_whole
 from averager.security.credentials import Credentials, invite_subject
 from averager.wire import pb
 
@@ -16,7 +14,7 @@ _VERSION = 1
 class RevocationFiles:
     def __init__(self, state_dir: Path, credentials: Credentials) -> None:
         self._credentials = credentials
-        self._folder = state_dir / "revoked" / hashlib.sha256(credentials.names_key).hexdigest()[:16]  # one a swarm
+        self._folder = state_dir / "revoked" / credentials.swarm_id
 
     def load(self) -> list[pb.Revocation]:
         """An unreadable file is an error, since skipping it would let its volunteer back in."""
@@ -36,7 +34,8 @@ class RevocationFiles:
         try:
             if not path.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
-                _write_whole(path, json.dumps(content))
+                with writing_whole(path) as draft:
+                    draft.write_text(json.dumps(content))
         except OSError as error:
             return f"cannot write to {self._folder} ({error.strerror})"
         return ""
@@ -54,15 +53,3 @@ class RevocationFiles:
         except (ValueError, TypeError, KeyError):
             pass
         raise ConfigError(f"{path} is damaged. Delete it, start this peer, and revoke that invite again.")
-
-
-def _write_whole(path: Path, text: str) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
-    try:
-        with open(descriptor, "w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)

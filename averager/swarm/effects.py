@@ -72,9 +72,17 @@ class Revoke(NamedTuple):
     revocation: pb.Revocation
 
 
+class SaveDirective(NamedTuple):
+    """Store a directive that is newly known."""
+
+    run: str
+    signed: pb.SignedDirective
+
+
 class Log(NamedTuple):
     text: str
     warning: bool = False
 
 
-Effect = Greet | Dial | Send | HangUp | StartExchange | EndExchange | Refuse | Disconnect | ServeState | Revoke | Log
+_Connecting = Greet | Dial | Send | HangUp | Disconnect
+Effect = _Connecting | StartExchange | EndExchange | Refuse | ServeState | Revoke | SaveDirective | Log

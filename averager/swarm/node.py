@@ -23,7 +23,7 @@ from averager.swarm.membership.joining import Joining
 from averager.swarm.roles.follower import Follower
 from averager.swarm.roles.leader import Leader
 from averager.swarm.roles.seeker import Follow, Lead, Seeker
-from averager.swarm.state import Clock, KnownPeers, Ledger, NodeState, Outbox, Revocations
+from averager.swarm.state import Clock, Directives, KnownPeers, Ledger, NodeState, Outbox, Revocations
 from averager.text import sentence
 from averager.wire import pb
 from averager.wire.checks import check_greeting, check_order
@@ -37,13 +37,14 @@ class Node:
         join: Sequence[str],
         silence_seconds: float,
         now: float,
-        is_genuine: Callable[[pb.Revocation], bool],
+        is_genuine: Callable[[pb.Revocation | pb.SignedDirective], bool],
     ) -> None:
         self.clock = Clock(silence_seconds, now)
         self.outbox = Outbox(self.clock)
         self.peers = KnownPeers(me, self.clock, self.outbox)
         self.revocations, self.ledger = Revocations(self.outbox, is_genuine), Ledger()
-        self._state = NodeState(self.clock, self.outbox, self.peers, self.revocations, self.ledger)
+        self.directives = Directives(self.outbox, is_genuine)
+        self._state = NodeState(self.clock, self.outbox, self.peers, self.revocations, self.ledger, self.directives)
         self.member = Member(self._state)
         self.exclusion: pb.Refusal | None = None  # why it is out of the swarm for good
         self._contacts = Contacts(self._state, self._greeting_for)
@@ -93,6 +94,7 @@ class Node:
             return None
         check_greeting(greeting)
         self.revocations.learn(greeting.revocations)
+        self.directives.learn(greeting.directives)
         me = self.peers.me
         if isinstance(self.role, Seeker) and greeting.callee == me.id:
             self.peers.forget_being_unreachable()  # this call got through
@@ -112,7 +114,9 @@ class Node:
         if isinstance(answer, DialFailure):
             if answer.cause is Cause.INVITE:
                 self.exclude(pb.FAULT_AUTH, answer.reason)
-        elif callee in ("", answer.peer.id):
+            return
+        self.directives.learn(answer.directives)
+        if callee in ("", answer.peer.id):
             if leads(answer):
                 answer.leadership.leader.address = address
             self._look_for_rival(answer)
@@ -189,7 +193,7 @@ class Node:
         }
 
     def _greeting_for(self, callee: str) -> pb.Greeting:
-        greeting = pb.Greeting(peer=self.peers.me, leadership=self.leadership)
+        greeting = pb.Greeting(peer=self.peers.me, leadership=self.leadership, directives=self.directives.signed())
         greeting.revocations.extend(self.revocations.by_name.values())
         greeting.MergeFrom(bare_greeting(callee))
         return greeting

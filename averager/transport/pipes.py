@@ -5,6 +5,7 @@ A pipe reports no cause when it closes early. The reader finds out from the docu
 
 import asyncio
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 
 import grpc
@@ -13,11 +14,16 @@ from averager.errors import ProtocolError
 from averager.tasks import Signal
 from averager.transport.streams import Call, Stream, StreamClosed
 from averager.wire import pb
+from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 
 STATE_CHUNK_BYTES = 64 * 1024  # small enough that on any usable link one arrives within the silence limit
 _LARGEST_CHUNK_BYTES = 4 * STATE_CHUNK_BYTES
 _CHUNKS_HELD = 16
 _SILENCES_UNTIL_READER_IS_GONE = 12  # a reader may be busy applying what it has read
+
+
+class ReaderGone(Exception):
+    pass
 
 
 class Pipe:
@@ -60,6 +66,19 @@ class Pipe:
             self.close()
 
 
+async def send(pipe: Pipe, pieces: Iterable[bytes]) -> None:
+    for piece in pieces:
+        if not await pipe.put(piece):
+            raise ReaderGone
+        await asyncio.sleep(0)
+
+
+async def keep_alive(pipe: Pipe) -> None:
+    """Waiting in line and copying a large model take a while, and the asker must not take that for a dead donor."""
+    while await pipe.put(b""):  # noqa: ASYNC110
+        await asyncio.sleep(pipe.silence_seconds / HEARTBEATS_PER_SILENCE)
+
+
 async def fill(pipe: Pipe, stream: Stream) -> None:
     try:
         with suppress(StreamClosed, ProtocolError):
@@ -95,7 +114,7 @@ async def pull(request: pb.StateRequest, channel: grpc.aio.Channel, pipe: Pipe) 
 
 
 async def push(ticket: str, channel: grpc.aio.Channel, pipe: Pipe) -> None:
-    async def send(call: Call) -> None:
+    async def transmit(call: Call) -> None:
         with suppress(StreamClosed):
             await call.send(pb.StateChunk(ticket=ticket))
             await drain(pipe, call)
@@ -104,6 +123,6 @@ async def push(ticket: str, channel: grpc.aio.Channel, pipe: Pipe) -> None:
         pipe.close()
 
     async with asyncio.TaskGroup() as group, channel:
-        sender = group.create_task(send(Call(channel, "PeerService/Give")))
+        sender = group.create_task(transmit(Call(channel, "PeerService/Give")))
         await pipe.until_closed()
         await asyncio.wait([sender], timeout=_SILENCES_UNTIL_READER_IS_GONE * pipe.silence_seconds)

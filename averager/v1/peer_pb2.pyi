@@ -96,6 +96,7 @@ class TrainerStatus(google.protobuf.message.Message):
     AWAITED_SECONDS_FIELD_NUMBER: builtins.int
     CLIPPED_ROUNDS_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
+    AT_HEAD_FIELD_NUMBER: builtins.int
     @property
     def trainer(self) -> averager.v1.swarm_pb2.Trainer:
         """As reported."""
@@ -110,6 +111,8 @@ class TrainerStatus(google.protobuf.message.Message):
     """Rounds in which its norm or weight was capped, under this leader."""
     clipped: builtins.bool
     """Whether the latest of the run's largest rounds was one of them."""
+    at_head: builtins.bool
+    """Whether its optimizer has the run's head."""
     def __init__(
         self,
         *,
@@ -119,11 +122,40 @@ class TrainerStatus(google.protobuf.message.Message):
         awaited_seconds: builtins.float = ...,
         clipped_rounds: builtins.int = ...,
         clipped: builtins.bool = ...,
+        at_head: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["trainer", b"trainer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["awaited_seconds", b"awaited_seconds", "clipped", b"clipped", "clipped_rounds", b"clipped_rounds", "peer", b"peer", "trainer", b"trainer", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["at_head", b"at_head", "awaited_seconds", b"awaited_seconds", "clipped", b"clipped", "clipped_rounds", b"clipped_rounds", "peer", b"peer", "trainer", b"trainer", "waiting", b"waiting"]) -> None: ...
 
 global___TrainerStatus = TrainerStatus
+
+@typing_extensions.final
+class KeeperStatus(google.protobuf.message.Message):
+    """One keeper in a Status."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEEPER_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    AT_HEAD_FIELD_NUMBER: builtins.int
+    @property
+    def keeper(self) -> averager.v1.swarm_pb2.Keeper:
+        """As reported."""
+    peer: builtins.str
+    """The id of the peer that hosts it."""
+    at_head: builtins.bool
+    """Whether it has the run's head."""
+    def __init__(
+        self,
+        *,
+        keeper: averager.v1.swarm_pb2.Keeper | None = ...,
+        peer: builtins.str = ...,
+        at_head: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["keeper", b"keeper"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["at_head", b"at_head", "keeper", b"keeper", "peer", b"peer"]) -> None: ...
+
+global___KeeperStatus = KeeperStatus
 
 @typing_extensions.final
 class RunStatus(google.protobuf.message.Message):
@@ -220,6 +252,7 @@ class Status(google.protobuf.message.Message):
     PEERS_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     ASKED_FIELD_NUMBER: builtins.int
+    KEEPERS_FIELD_NUMBER: builtins.int
     @property
     def roster(self) -> averager.v1.swarm_pb2.Roster:
         """Without a leadership while the peer has no leader."""
@@ -240,6 +273,9 @@ class Status(google.protobuf.message.Message):
         """Oldest first."""
     asked: builtins.str
     """The id of the peer that was asked."""
+    @property
+    def keepers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeeperStatus]:
+        """Of every run; only the peer's own while it has no leader."""
     def __init__(
         self,
         *,
@@ -250,8 +286,9 @@ class Status(google.protobuf.message.Message):
         peers: collections.abc.Iterable[global___PeerStatus] | None = ...,
         failures: collections.abc.Iterable[global___Failure] | None = ...,
         asked: builtins.str = ...,
+        keepers: collections.abc.Iterable[global___KeeperStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["roster", b"roster"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["asked", b"asked", "failures", b"failures", "peers", b"peers", "roster", b"roster", "runs", b"runs", "trainers", b"trainers", "troubles", b"troubles"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["asked", b"asked", "failures", b"failures", "keepers", b"keepers", "peers", b"peers", "roster", b"roster", "runs", b"runs", "trainers", b"trainers", "troubles", b"troubles"]) -> None: ...
 
 global___Status = Status

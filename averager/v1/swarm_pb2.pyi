@@ -303,6 +303,7 @@ class Greeting(google.protobuf.message.Message):
     CALLEE_FIELD_NUMBER: builtins.int
     REVOCATIONS_FIELD_NUMBER: builtins.int
     UNSAVED_REASON_FIELD_NUMBER: builtins.int
+    DIRECTIVES_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The newest protocol version that the sender speaks."""
     oldest_version: builtins.int
@@ -321,7 +322,10 @@ class Greeting(google.protobuf.message.Message):
     def revocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Revocation]:
         """All that the sender knows. A caller whose invite is revoked gets only that revocation and the versions."""
     unsaved_reason: builtins.str
-    """In an answer to a caller that is no peer: why the sender could not save the request's revocations for a restart."""
+    """In an answer to a caller that is no peer: why the sender could not save the request's revocations or directives."""
+    @property
+    def directives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.SignedDirective]:
+        """The latest that the sender knows for each run."""
     def __init__(
         self,
         *,
@@ -333,9 +337,10 @@ class Greeting(google.protobuf.message.Message):
         callee: builtins.str = ...,
         revocations: collections.abc.Iterable[global___Revocation] | None = ...,
         unsaved_reason: builtins.str = ...,
+        directives: collections.abc.Iterable[averager.v1.training_pb2.SignedDirective] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["leadership", b"leadership", "peer", b"peer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["callee", b"callee", "cannot_dial_you", b"cannot_dial_you", "leadership", b"leadership", "oldest_version", b"oldest_version", "peer", b"peer", "revocations", b"revocations", "unsaved_reason", b"unsaved_reason", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["callee", b"callee", "cannot_dial_you", b"cannot_dial_you", "directives", b"directives", "leadership", b"leadership", "oldest_version", b"oldest_version", "peer", b"peer", "revocations", b"revocations", "unsaved_reason", b"unsaved_reason", "version", b"version"]) -> None: ...
 
 global___Greeting = Greeting
 
@@ -463,6 +468,85 @@ class Trainer(google.protobuf.message.Message):
 global___Trainer = Trainer
 
 @typing_extensions.final
+class StepRange(google.protobuf.message.Message):
+    """Consecutive steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    """The first."""
+    last: builtins.int
+    """The last."""
+    def __init__(
+        self,
+        *,
+        first: builtins.int = ...,
+        last: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["first", b"first", "last", b"last"]) -> None: ...
+
+global___StepRange = StepRange
+
+@typing_extensions.final
+class Keeper(google.protobuf.message.Message):
+    """A keeper, as its peer reports it. Needs the feature "keeper" on the leader."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
+    LINEAGE_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    IS_RECEIVING_FIELD_NUMBER: builtins.int
+    SAVED_STEP_FIELD_NUMBER: builtins.int
+    APPLIED_STEP_FIELD_NUMBER: builtins.int
+    RESTORABLE_FIELD_NUMBER: builtins.int
+    DISK_BYTES_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Formed as a peer's is. Plans, standings and donors use it as a trainer's."""
+    run: builtins.str
+    """The run that it keeps."""
+    lineage: builtins.bytes
+    """Of its replica. Empty while it has none."""
+    @property
+    def history(self) -> averager.v1.training_pb2.History:
+        """With the steps that it has received and not written yet."""
+    is_receiving: builtins.bool
+    """It wants the mean of the run's next step."""
+    saved_step: builtins.int
+    """The step that a restart would open at."""
+    applied_step: builtins.int
+    """The step of the weights that it can give. Later ones are only in its journal."""
+    @property
+    def restorable(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepRange]:
+        """The steps that a rollback can go to."""
+    disk_bytes: builtins.int
+    """The size of its files."""
+    trouble: builtins.str
+    """Why it does not keep up, in words."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        run: builtins.str = ...,
+        lineage: builtins.bytes = ...,
+        history: averager.v1.training_pb2.History | None = ...,
+        is_receiving: builtins.bool = ...,
+        saved_step: builtins.int = ...,
+        applied_step: builtins.int = ...,
+        restorable: collections.abc.Iterable[global___StepRange] | None = ...,
+        disk_bytes: builtins.int = ...,
+        trouble: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["applied_step", b"applied_step", "disk_bytes", b"disk_bytes", "history", b"history", "id", b"id", "is_receiving", b"is_receiving", "lineage", b"lineage", "restorable", b"restorable", "run", b"run", "saved_step", b"saved_step", "trouble", b"trouble"]) -> None: ...
+
+global___Keeper = Keeper
+
+@typing_extensions.final
 class Offer(google.protobuf.message.Message):
     """A trainer is ready to contribute to the next round of a key. (trainer, serial) identifies a contribution."""
 
@@ -562,6 +646,7 @@ class Contribution(google.protobuf.message.Message):
     NORM_FIELD_NUMBER: builtins.int
     FACTOR_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
+    IS_KEEPER_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     name: builtins.str
@@ -582,6 +667,8 @@ class Contribution(google.protobuf.message.Message):
     """With REDUCTION_CLIPPED: what its values are multiplied by in the sum."""
     clipped: builtins.bool
     """Whether a cap has lowered that factor."""
+    is_keeper: builtins.bool
+    """It is a keeper's, which makes no offer, has weight 0, and only receives."""
     def __init__(
         self,
         *,
@@ -595,8 +682,9 @@ class Contribution(google.protobuf.message.Message):
         norm: builtins.float = ...,
         factor: builtins.float = ...,
         clipped: builtins.bool = ...,
+        is_keeper: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["clipped", b"clipped", "factor", b"factor", "failures", b"failures", "name", b"name", "norm", b"norm", "peer", b"peer", "serial", b"serial", "trainer", b"trainer", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["clipped", b"clipped", "factor", b"factor", "failures", b"failures", "is_keeper", b"is_keeper", "name", b"name", "norm", b"norm", "peer", b"peer", "serial", b"serial", "trainer", b"trainer", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
 
 global___Contribution = Contribution
 
@@ -644,6 +732,7 @@ class Plan(google.protobuf.message.Message):
     EXACT_VALUES_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     REDUCTION_FIELD_NUMBER: builtins.int
+    BASIS_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """"TERM.COUNT.LEADER": unique, so a stale message matches nothing."""
     run: builtins.str
@@ -671,6 +760,8 @@ class Plan(google.protobuf.message.Message):
         """The offers' steps, combined."""
     reduction: global___Reduction.ValueType
     """As offered. Except for the mean, each trainer is a separate upload."""
+    basis: builtins.str
+    """As offered."""
     def __init__(
         self,
         *,
@@ -686,9 +777,10 @@ class Plan(google.protobuf.message.Message):
         exact_values: builtins.int = ...,
         step: averager.v1.training_pb2.Step | None = ...,
         reduction: global___Reduction.ValueType = ...,
+        basis: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "key", b"key", "phase", b"phase", "reduction", b"reduction", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "basis", b"basis", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "key", b"key", "phase", b"phase", "reduction", b"reduction", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
 
 global___Plan = Plan
 
@@ -781,6 +873,7 @@ class Report(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     LEDGER_FIELD_NUMBER: builtins.int
+    KEEPERS_FIELD_NUMBER: builtins.int
     @property
     def trainers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trainer]:
         """Those that it hosts."""
@@ -795,6 +888,9 @@ class Report(google.protobuf.message.Message):
     @property
     def ledger(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Counted]:
         """As in Hello. Only when a trainer has just come back, with commits of its own."""
+    @property
+    def keepers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Keeper]:
+        """Those that it hosts."""
     def __init__(
         self,
         *,
@@ -803,8 +899,9 @@ class Report(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[global___Progress] | None = ...,
         leaving: builtins.bool = ...,
         ledger: collections.abc.Iterable[global___Counted] | None = ...,
+        keepers: collections.abc.Iterable[global___Keeper] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempts", b"attempts", "leaving", b"leaving", "ledger", b"ledger", "offers", b"offers", "trainers", b"trainers"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempts", b"attempts", "keepers", b"keepers", "leaving", b"leaving", "ledger", b"ledger", "offers", b"offers", "trainers", b"trainers"]) -> None: ...
 
 global___Report = Report
 
@@ -859,6 +956,7 @@ class Hello(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     WANTS_TUNNEL_FIELD_NUMBER: builtins.int
     CARRIER_FIELD_NUMBER: builtins.int
+    FURTHEST_FIELD_NUMBER: builtins.int
     @property
     def peer(self) -> global___PeerInfo:
         """The follower."""
@@ -877,6 +975,9 @@ class Hello(google.protobuf.message.Message):
     """It cannot reach the leader, and asks a follower to carry this stream there."""
     carrier: builtins.str
     """The id of the follower that does. Under TLS it must match the certificate."""
+    @property
+    def furthest(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.Furthest]:
+        """For the runs that it has seen."""
     def __init__(
         self,
         *,
@@ -887,9 +988,10 @@ class Hello(google.protobuf.message.Message):
         report: global___Report | None = ...,
         wants_tunnel: builtins.bool = ...,
         carrier: builtins.str = ...,
+        furthest: collections.abc.Iterable[averager.v1.training_pb2.Furthest] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["peer", b"peer", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["carrier", b"carrier", "ledger", b"ledger", "peer", b"peer", "plans", b"plans", "report", b"report", "term", b"term", "wants_tunnel", b"wants_tunnel"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["carrier", b"carrier", "furthest", b"furthest", "ledger", b"ledger", "peer", b"peer", "plans", b"plans", "report", b"report", "term", b"term", "wants_tunnel", b"wants_tunnel"]) -> None: ...
 
 global___Hello = Hello
 
@@ -917,6 +1019,7 @@ class Notice(google.protobuf.message.Message):
     RIVAL_FIELD_NUMBER: builtins.int
     FAREWELL_FIELD_NUMBER: builtins.int
     REVOCATION_FIELD_NUMBER: builtins.int
+    DIRECTIVE_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello:
         """First, and once."""
@@ -935,6 +1038,9 @@ class Notice(google.protobuf.message.Message):
     @property
     def revocation(self) -> global___Revocation:
         """One that the leader's roster lacks."""
+    @property
+    def directive(self) -> averager.v1.training_pb2.SignedDirective:
+        """Likewise."""
     def __init__(
         self,
         *,
@@ -944,10 +1050,11 @@ class Notice(google.protobuf.message.Message):
         rival: global___Leadership | None = ...,
         farewell: global___Farewell | None = ...,
         revocation: global___Revocation | None = ...,
+        directive: averager.v1.training_pb2.SignedDirective | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "revocation", b"revocation", "rival", b"rival"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "revocation", b"revocation", "rival", b"rival"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["hello", "report", "manifest", "rival", "farewell", "revocation"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["directive", b"directive", "farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "revocation", b"revocation", "rival", b"rival"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["directive", b"directive", "farewell", b"farewell", "hello", b"hello", "kind", b"kind", "manifest", b"manifest", "report", b"report", "revocation", b"revocation", "rival", b"rival"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["hello", "report", "manifest", "rival", "farewell", "revocation", "directive"] | None: ...
 
 global___Notice = Notice
 
@@ -961,6 +1068,7 @@ class Roster(google.protobuf.message.Message):
     PEERS_FIELD_NUMBER: builtins.int
     SILENCE_SECONDS_FIELD_NUMBER: builtins.int
     REVOCATIONS_FIELD_NUMBER: builtins.int
+    DIRECTIVES_FIELD_NUMBER: builtins.int
     @property
     def leadership(self) -> global___Leadership:
         """The sender."""
@@ -972,6 +1080,9 @@ class Roster(google.protobuf.message.Message):
     @property
     def revocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Revocation]:
         """All that the leader knows."""
+    @property
+    def directives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.SignedDirective]:
+        """The latest that the leader knows for each run."""
     def __init__(
         self,
         *,
@@ -979,9 +1090,10 @@ class Roster(google.protobuf.message.Message):
         peers: collections.abc.Iterable[global___PeerInfo] | None = ...,
         silence_seconds: builtins.float = ...,
         revocations: collections.abc.Iterable[global___Revocation] | None = ...,
+        directives: collections.abc.Iterable[averager.v1.training_pb2.SignedDirective] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["leadership", b"leadership"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["leadership", b"leadership", "peers", b"peers", "revocations", b"revocations", "silence_seconds", b"silence_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["directives", b"directives", "leadership", b"leadership", "peers", b"peers", "revocations", b"revocations", "silence_seconds", b"silence_seconds"]) -> None: ...
 
 global___Roster = Roster
 

@@ -25,20 +25,28 @@ class History(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    ERA_FIELD_NUMBER: builtins.int
     samples: builtins.int
-    """Samples in all its steps. The history with the most is the head."""
+    """Samples in all its steps."""
     step: builtins.int
     """Steps taken."""
     id: builtins.bytes
     """At first a hash of the state; then 16 bytes of BLAKE2b over the last id and the attempt."""
+    origin: builtins.bytes
+    """The first 8 bytes of its id after step 1. Empty before that, and in the first release."""
+    era: builtins.int
+    """Of the last directive that it has followed. A later era ranks before more samples."""
     def __init__(
         self,
         *,
         samples: builtins.int = ...,
         step: builtins.int = ...,
         id: builtins.bytes = ...,
+        origin: builtins.bytes = ...,
+        era: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["id", b"id", "samples", b"samples", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["era", b"era", "id", b"id", "origin", b"origin", "samples", b"samples", "step", b"step"]) -> None: ...
 
 global___History = History
 
@@ -54,6 +62,7 @@ class Training(google.protobuf.message.Message):
     ACCUMULATED_FIELD_NUMBER: builtins.int
     TARGET_BATCH_SIZE_FIELD_NUMBER: builtins.int
     RETURNING_FIELD_NUMBER: builtins.int
+    WAITS_WHEN_ALONE_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Rises with each advertisement."""
     lineage: builtins.bytes
@@ -67,6 +76,8 @@ class Training(google.protobuf.message.Message):
     """Samples that make a step; 0 if the trainers decide."""
     returning: builtins.bool
     """It has nearly caught up, so the next step should wait for it."""
+    waits_when_alone: builtins.bool
+    """Its run does not end when the others leave. Needs the feature "waiting-alone"."""
     def __init__(
         self,
         *,
@@ -76,9 +87,10 @@ class Training(google.protobuf.message.Message):
         accumulated: builtins.int = ...,
         target_batch_size: builtins.int = ...,
         returning: builtins.bool = ...,
+        waits_when_alone: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["accumulated", b"accumulated", "history", b"history", "lineage", b"lineage", "returning", b"returning", "serial", b"serial", "target_batch_size", b"target_batch_size"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["accumulated", b"accumulated", "history", b"history", "lineage", b"lineage", "returning", b"returning", "serial", b"serial", "target_batch_size", b"target_batch_size", "waits_when_alone", b"waits_when_alone"]) -> None: ...
 
 global___Training = Training
 
@@ -93,6 +105,7 @@ class Step(google.protobuf.message.Message):
     UNUSED_FIELD_NUMBER: builtins.int
     PROPOSALS_FIELD_NUMBER: builtins.int
     TABLES_FIELD_NUMBER: builtins.int
+    FURTHEST_FIELD_NUMBER: builtins.int
     @property
     def history(self) -> global___History:
         """The history before the step."""
@@ -106,6 +119,9 @@ class Step(google.protobuf.message.Message):
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The CRC-32 of the name of each table that the step averages. Needs the feature "changing-tables"."""
+    @property
+    def furthest(self) -> global___History:
+        """In a plan: as in Tally."""
     def __init__(
         self,
         *,
@@ -114,9 +130,10 @@ class Step(google.protobuf.message.Message):
         unused: builtins.bytes = ...,
         proposals: collections.abc.Iterable[global___Proposal] | None = ...,
         tables: collections.abc.Iterable[builtins.int] | None = ...,
+        furthest: global___History | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["history", b"history", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "history", b"history"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "history", b"history", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
 
 global___Step = Step
 
@@ -144,27 +161,31 @@ global___Proposal = Proposal
 
 @typing_extensions.final
 class Donor(google.protobuf.message.Message):
-    """A trainer at the head."""
+    """A trainer or keeper at the head."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRAINER_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     PEER_FIELD_NUMBER: builtins.int
+    IS_KEEPER_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """Its id."""
     name: builtins.str
     """Its name."""
     peer: builtins.str
     """The id of the peer that hosts it."""
+    is_keeper: builtins.bool
+    """Whether it is a keeper."""
     def __init__(
         self,
         *,
         trainer: builtins.str = ...,
         name: builtins.str = ...,
         peer: builtins.str = ...,
+        is_keeper: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["name", b"name", "peer", b"peer", "trainer", b"trainer"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["is_keeper", b"is_keeper", "name", b"name", "peer", b"peer", "trainer", b"trainer"]) -> None: ...
 
 global___Donor = Donor
 
@@ -182,6 +203,13 @@ class Tally(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     TABLES_FIELD_NUMBER: builtins.int
     OTHER_LINEAGE_FIELD_NUMBER: builtins.int
+    FURTHEST_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    HAS_ENDED_FIELD_NUMBER: builtins.int
+    KEEPER_IS_BEHIND_FIELD_NUMBER: builtins.int
+    LINEAGE_FIELD_NUMBER: builtins.int
+    HAS_KEEPER_FIELD_NUMBER: builtins.int
+    IS_OUTVOTED_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Of the advertisement."""
     history_id: builtins.bytes
@@ -202,6 +230,21 @@ class Tally(google.protobuf.message.Message):
     @property
     def other_lineage(self) -> global___OtherLineage:
         """Set if another lineage of the run has come further than this trainer's."""
+    @property
+    def furthest(self) -> global___History:
+        """Set if the run was once further than anybody in it is now."""
+    hold: builtins.str
+    """Set while the run has no head: why, in words."""
+    has_ended: builtins.bool
+    """With `refusal`: a directive has ended the trainer's history."""
+    keeper_is_behind: builtins.bool
+    """A keeper does not have the head on its disk yet."""
+    lineage: builtins.bytes
+    """For a keeper: the head's. It also gets `head` and `donors` when it is not behind."""
+    has_keeper: builtins.bool
+    """A keeper of the run is in the swarm."""
+    is_outvoted: builtins.bool
+    """The trainer is at step 0, with weights that lost the run's first vote."""
     def __init__(
         self,
         *,
@@ -213,11 +256,101 @@ class Tally(google.protobuf.message.Message):
         refusal: builtins.str = ...,
         tables: collections.abc.Iterable[builtins.int] | None = ...,
         other_lineage: global___OtherLineage | None = ...,
+        furthest: global___History | None = ...,
+        hold: builtins.str = ...,
+        has_ended: builtins.bool = ...,
+        keeper_is_behind: builtins.bool = ...,
+        lineage: builtins.bytes = ...,
+        has_keeper: builtins.bool = ...,
+        is_outvoted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["head", b"head", "other_lineage", b"other_lineage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "head", b"head", "history_id", b"history_id", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "tables", b"tables"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "head", b"head", "other_lineage", b"other_lineage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "furthest", b"furthest", "has_ended", b"has_ended", "has_keeper", b"has_keeper", "head", b"head", "history_id", b"history_id", "hold", b"hold", "is_outvoted", b"is_outvoted", "keeper_is_behind", b"keeper_is_behind", "lineage", b"lineage", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "tables", b"tables"]) -> None: ...
 
 global___Tally = Tally
+
+@typing_extensions.final
+class Furthest(google.protobuf.message.Message):
+    """The furthest history of a run that a peer has seen."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """The run."""
+    @property
+    def history(self) -> global___History:
+        """The history."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        history: global___History | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["history", b"history", "run", b"run"]) -> None: ...
+
+global___Furthest = Furthest
+
+@typing_extensions.final
+class Directive(google.protobuf.message.Message):
+    """An organiser's decision that a run goes back. It replaces any of an earlier era."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    ERA_FIELD_NUMBER: builtins.int
+    ROLLBACK_STEP_FIELD_NUMBER: builtins.int
+    ENDED_ORIGINS_FIELD_NUMBER: builtins.int
+    ROLLBACK_ID_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """The run."""
+    era: builtins.int
+    """The era that it begins."""
+    rollback_step: builtins.int
+    """The step that keepers restore. Without it the run is reset."""
+    @property
+    def ended_origins(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """After a reset, the run may go on from any history but these origins'."""
+    rollback_id: builtins.bytes
+    """The id of the history at `rollback_step`."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        era: builtins.int = ...,
+        rollback_step: builtins.int | None = ...,
+        ended_origins: collections.abc.Iterable[builtins.bytes] | None = ...,
+        rollback_id: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_rollback_step", b"_rollback_step", "rollback_step", b"rollback_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_rollback_step", b"_rollback_step", "ended_origins", b"ended_origins", "era", b"era", "rollback_id", b"rollback_id", "rollback_step", b"rollback_step", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_rollback_step", b"_rollback_step"]) -> typing_extensions.Literal["rollback_step"] | None: ...
+
+global___Directive = Directive
+
+@typing_extensions.final
+class SignedDirective(google.protobuf.message.Message):
+    """Anyone may forward one, and only a holder of the secret can sign one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIRECTIVE_FIELD_NUMBER: builtins.int
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    directive: builtins.bytes
+    """A serialised Directive."""
+    signature: builtins.bytes
+    """By the swarm's authority. Empty in a swarm without a secret."""
+    def __init__(
+        self,
+        *,
+        directive: builtins.bytes = ...,
+        signature: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["directive", b"directive", "signature", b"signature"]) -> None: ...
+
+global___SignedDirective = SignedDirective
 
 @typing_extensions.final
 class OtherLineage(google.protobuf.message.Message):
@@ -258,6 +391,8 @@ class Wish(google.protobuf.message.Message):
     HEAD_FIELD_NUMBER: builtins.int
     VIA_LEADER_FIELD_NUMBER: builtins.int
     HOPS_FIELD_NUMBER: builtins.int
+    WEIGHTS_ONLY_FIELD_NUMBER: builtins.int
+    HISTORY_AT_FIELD_NUMBER: builtins.int
     ticket: builtins.str
     """Random. It matches a Give stream to this request."""
     @property
@@ -273,6 +408,10 @@ class Wish(google.protobuf.message.Message):
     """The donor's peer could not be dialled."""
     hops: builtins.int
     """How many peers have forwarded it."""
+    weights_only: builtins.bool
+    """Send a snapshot without optimizer state, and no steps. The first release sends all."""
+    history_at: builtins.int
+    """For a keeper: send only {"history": …} for this step, if its files for that are sound."""
     def __init__(
         self,
         *,
@@ -282,9 +421,11 @@ class Wish(google.protobuf.message.Message):
         head: global___History | None = ...,
         via_leader: builtins.bool = ...,
         hops: builtins.int = ...,
+        weights_only: builtins.bool = ...,
+        history_at: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["donor", b"donor", "head", b"head", "since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donor", b"donor", "head", b"head", "hops", b"hops", "since", b"since", "ticket", b"ticket", "via_leader", b"via_leader"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donor", b"donor", "head", b"head", "history_at", b"history_at", "hops", b"hops", "since", b"since", "ticket", b"ticket", "via_leader", b"via_leader", "weights_only", b"weights_only"]) -> None: ...
 
 global___Wish = Wish
 

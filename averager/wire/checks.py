@@ -19,6 +19,7 @@ from averager.identity import invite_of, may_speak_for, name_prefix
 from averager.text import list_names
 from averager.wire import pb
 from averager.wire.features import needed_by, own_features
+from averager.wire.history import ORIGIN_BYTES
 from averager.wire.vector import BLOCK, LARGEST_CHUNK, MOST_CHUNKS
 
 M = TypeVar("M", bound=Message)
@@ -66,6 +67,7 @@ def check_order(order: pb.Order) -> None:
         case "standing":
             _at_most(len(order.standing.name + order.standing.deserted_by), 3 * _LONGEST_NAME, "characters in names")
             _check_count(order.standing.seniority)
+            check_history(order.standing.tally.head)
         case "wish":
             check_state_request(order.wish)
 
@@ -91,12 +93,21 @@ def check_key(key: str) -> None:
 
 def check_training(training: pb.Training) -> None:
     _at_most(training.ByteSize(), 256, "bytes in an advertisement")
-    _check_history(training.history)
+    check_history(training.history)
 
 
 def check_state_request(request: pb.StateRequest) -> None:
     _at_most(request.ByteSize(), _LARGEST_LINE_BYTES, "bytes in a state request")
     _require(request.hops < 2**16, "a state request has made too many hops")
+
+
+def read_directive(signed: pb.SignedDirective) -> pb.Directive:
+    """It does not check the signature."""
+    _at_most(signed.ByteSize(), _LARGEST_LINE_BYTES // 2, "bytes in a directive")
+    directive = parse(pb.Directive, signed.directive)
+    _require(0 < len(directive.run) <= limits.NAME_CHARACTERS, "a run's name is missing or too long")
+    _check_count(max(directive.era, directive.rollback_step))
+    return directive
 
 
 def check_offer(offer: pb.Offer) -> None:
@@ -130,7 +141,7 @@ def _check_offer(offer: pb.Offer) -> None:
     _check_amounts(offer.weight, offer.norm)
     if offer.HasField("step"):
         _at_most(offer.weight, _MOST_STEP_SAMPLES, "samples in a step")
-        _check_history(offer.step.history)
+        check_history(offer.step.history)
 
 
 def _check_plan(plan: pb.Plan) -> None:
@@ -148,7 +159,8 @@ def _check_plan(plan: pb.Plan) -> None:
     _require(_is_unique([c.trainer for c in plan.contributions]), "a plan names a trainer twice")
     _check_shares(plan)
     if plan.HasField("step"):
-        _check_history(plan.step.history)
+        check_history(plan.step.history)
+        check_history(plan.step.furthest)
 
 
 def _check_hello(hello: pb.Hello) -> None:
@@ -160,6 +172,10 @@ def _check_hello(hello: pb.Hello) -> None:
     for plan in hello.plans:
         _check_plan(plan)
     check_ledger(hello.ledger)
+    _at_most(len(hello.furthest), limits.RUNS, "runs")
+    for furthest in hello.furthest:
+        _at_most(len(furthest.run), limits.NAME_CHARACTERS, "characters in a run's name")
+        check_history(furthest.history)
     _check_report(hello.report, hello.peer.id)
 
 
@@ -169,6 +185,9 @@ def _check_report(report: pb.Report, sender: str) -> None:
     for trainer in report.trainers:
         _check_trainer(trainer)
         _require(may_speak_for(sender, trainer.id), "a volunteer's peer hosts another's trainer")
+    _at_most(len(report.keepers), limits.KEEPERS_A_PEER, "keepers on a peer")
+    for keeper in report.keepers:
+        _check_keeper(keeper, sender)
     for offer in report.offers:
         _check_offer(offer)
     _require(_is_unique([(offer.trainer, offer.key) for offer in report.offers]), "a trainer has two offers on a key")
@@ -187,6 +206,14 @@ def _check_trainer(trainer: pb.Trainer) -> None:
     _check_count(trainer.seniority)
     if trainer.HasField("training"):
         check_training(trainer.training)
+
+
+def _check_keeper(keeper: pb.Keeper, sender: str) -> None:
+    _at_most(keeper.ByteSize(), _LARGEST_LINE_BYTES, "bytes that describe a keeper")
+    _at_most(len(keeper.run), limits.NAME_CHARACTERS, "characters in a run's name")
+    _require(0 < len(keeper.id) <= limits.NAME_CHARACTERS // 2, "an id is missing or too long")
+    _require(invite_of(keeper.id) == invite_of(sender), "a peer hosts another's keeper")
+    check_history(keeper.history)
 
 
 def _check_roster(roster: pb.Roster) -> None:
@@ -245,8 +272,9 @@ def _check_amounts(weight: float, norm: float) -> None:
     _require(0 <= norm < math.inf, f"a norm of {norm} is out of range")
 
 
-def _check_history(history: pb.History) -> None:
-    _check_count(max(history.samples, history.step))
+def check_history(history: pb.History) -> None:
+    _check_count(max(history.samples, history.step, history.era))
+    _at_most(len(history.origin), ORIGIN_BYTES, "bytes in an origin")
     _at_most(history.ByteSize(), 64, "bytes in a history")
 
 

@@ -14,10 +14,12 @@ from averager.wire.greetings import describe
 ACKNOWLEDGE = "acknowledge"  # a server frees a mean once its trainer says that it has arrived
 METADATA_VOTE = "metadata-vote"  # trainers choose a step's metadata themselves, among the plan's proposals
 CHANGING_TABLES = "changing-tables"  # a step averages the buffers of any shape that its trainers have changed
+KEEPER = "keeper"  # a leader sends keepers the steps' means, and ranks histories by origin and era
+WAITING_ALONE = "waiting-alone"  # a peer lets a trainer wait on when the others have left
 
 
 def own_features() -> list[str]:
-    return sorted({ACKNOWLEDGE, CHANGING_TABLES, METADATA_VOTE, *_features_of(FORMATS)})
+    return sorted({ACKNOWLEDGE, CHANGING_TABLES, KEEPER, METADATA_VOTE, WAITING_ALONE, *_features_of(FORMATS)})
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:

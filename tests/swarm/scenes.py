@@ -1,5 +1,6 @@
 """Short ways to set a scene on the simulator."""
 
+from averager.wire import pb
 from tests.simulation.trainer import Habits
 
 
@@ -21,6 +22,16 @@ def finish(world, *calls, within):
 
 def average(world, *trainers, within=1):
     return finish(world, *[trainer.average() for trainer in trainers], within=within)
+
+
+def history(name, step, *, era=0):
+    """Those of one name have one origin."""
+    origin = name.encode() if step else b""
+    return pb.History(id=f"{name}{step}".encode(), step=step, samples=10 * step, origin=origin, era=era)
+
+
+def head_status(trainer):
+    return trainer.peer.member.trainers[trainer.id].head_status
 
 
 def reducers(world, call):

@@ -21,6 +21,7 @@ class Evidence:
     fractions: dict[str, float]  # that each participant reduced
     bottlenecks: frozenset[str]  # those that the reducers spent most of the time waiting for
     eligible: frozenset[str]  # those that could have had a share
+    receivers: frozenset[str] = frozenset()  # the contributors that have only a keeper
 
     @classmethod
     def of(
@@ -36,11 +37,17 @@ class Evidence:
         fractions = dict.fromkeys(contributors, 0.0) | fractions_of(plan.shares)
         size = megabits(length_of(plan.shares), plan.result_dtype)
         bottlenecks = _bottlenecks(flows, ended_at - began_at).intersection(fractions)
-        return cls(began_at, ended_at, size, frozenset(contributors), fractions, bottlenecks, eligible)
+        receivers = frozenset(contributors) - {c.peer for c in plan.contributions if not c.is_keeper}
+        return cls(began_at, ended_at, size, frozenset(contributors), fractions, bottlenecks, eligible, receivers)
 
     @property
     def seconds(self) -> float:
         return self.ended_at - self.began_at
+
+    @property
+    def senders(self) -> frozenset[str]:
+        """A keeper's server is left out, since its link is no more like the trainers' than any other server's."""
+        return self.contributors - self.receivers
 
     @property
     def rates_mbps(self) -> dict[str, float]:

@@ -82,18 +82,18 @@ class ProbeSchedule:
 
 
 def _candidate_probes(evidence: Evidence) -> list[Probe]:
-    """Whether the contributors' links are all alike, whether they are faster, and whether the other reducers' are."""
-    contributors, helpers = evidence.contributors, frozenset(evidence.fractions) - evidence.contributors
+    """Whether the senders' links are all alike, whether they are faster, and whether the other reducers' are."""
+    senders, helpers = evidence.senders, frozenset(evidence.fractions) - evidence.senders
     probes = [levelling] if (levelling := _levelling_probe(evidence)) else []
     if helpers:
-        probes.append(Probe(contributors, _LARGE_BOOST))
-    if helpers and any(evidence.fractions[peer] for peer in contributors):
+        probes.append(Probe(senders, _LARGE_BOOST))
+    if helpers and any(evidence.fractions[peer] for peer in senders):
         probes.append(Probe(helpers, _LARGE_BOOST))
     return probes
 
 
 def _levelling_probe(evidence: Evidence) -> Probe | None:
-    rates = {peer: mbps for peer, mbps in evidence.rates_mbps.items() if peer in evidence.contributors}
+    rates = {peer: mbps for peer, mbps in evidence.rates_mbps.items() if peer in evidence.senders}
     fastest = max(rates.values())
     slower = frozenset(peer for peer, mbps in rates.items() if mbps * _UNEVEN < fastest)
     return Probe(slower, _LARGE_BOOST, fastest) if slower else None

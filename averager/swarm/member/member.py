@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from averager import limits
 from averager.swarm.effects import EndExchange, Refuse, ServeState, StartExchange
-from averager.swarm.member.trainers import HostedTrainer
+from averager.swarm.member.trainers import HostedKeeper, HostedTrainer
 from averager.swarm.state import NodeState
 from averager.wire import pb
 from averager.wire.features import lack_of, needed_by
@@ -42,8 +42,9 @@ class _Held:
 
 class Member:
     def __init__(self, state: NodeState) -> None:
-        self._clock, self._outbox, self._peers, _, self._ledger = state
+        self._clock, self._outbox, self._peers, _, self._ledger, _ = state
         self.trainers: dict[str, HostedTrainer] = {}
+        self.keepers: dict[str, HostedKeeper] = {}
         self._pending: dict[Slot, _Pending] = {}
         self._held: dict[str, _Held] = {}
         self._sent: dict[Slot, int] = {}  # the last serial whose chunks left, until its mean is delivered
@@ -102,6 +103,11 @@ class Member:
                 self._fail(held.plan, f"trainer {self.trainers[trainer].info.name!r} stopped waiting")
 
     # Inputs from the peer.
+
+    def keep(self, keeper: pb.Keeper) -> None:
+        """Adds a keeper, or replaces what it last said."""
+        self.keepers.setdefault(keeper.id, HostedKeeper(keeper)).info = keeper
+        self.changed = True
 
     def refuse(self, trainer: str, key: str, fault: pb.Fault.ValueType, reason: str) -> None:
         if pending := self._pending.get((trainer, key)):
@@ -175,7 +181,9 @@ class Member:
 
     def hello(self) -> pb.Hello:
         peers, plans = self._peers, [held.plan for held in self._held.values()]
-        return pb.Hello(peer=peers.me, term=peers.term, plans=plans, ledger=self._ledger, report=self.report())
+        hello = pb.Hello(peer=peers.me, term=peers.term, plans=plans, ledger=self._ledger, report=self.report())
+        hello.furthest.extend(self._ledger.furthest)
+        return hello
 
     def report(self) -> pb.Report:
         report = pb.Report(
@@ -184,6 +192,7 @@ class Member:
             attempts=[held.progress for held in self._held.values()],
             leaving=self.is_leaving,
             ledger=self._ledger if self._must_report_ledger else (),
+            keepers=[keeper.info for keeper in self.keepers.values()],
         )
         self.changed = self._must_report_ledger = False
         for offer in report.offers:
@@ -200,6 +209,9 @@ class Member:
                     self.detach(trainer.info.id)
                 else:
                     self.changed |= trainer.take_standing(order.standing, self._clock.now)
+                    self._ledger.furthest.reach(trainer.info.run, order.standing.tally.head)
+            case "standing" if keeper := self.keepers.get(order.standing.trainer):
+                keeper.take_standing(order.standing)
             case "plan":
                 self._on_plan(order.plan)
             case "verdict":
@@ -218,7 +230,7 @@ class Member:
 
     def _on_plan(self, plan: pb.Plan) -> None:
         me = self._peers.me
-        own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == me.id}
+        own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == me.id and not c.is_keeper}
         held = self._held[plan.attempt] = _Held(plan, pb.Progress(attempt=plan.attempt), own, needed_by(plan))
         planned = self._planned_offers(held)
         if reason := lack_of(held.needs, me):
@@ -229,6 +241,8 @@ class Member:
             self._fail(plan, "a reducer is not in the roster")
         elif len(planned) < len(own) or not all(_fits(pending.offer, plan) for pending in planned):
             self._fail(plan, "a trainer stopped waiting")
+        elif any(keeper.objects_to(plan) for keeper in self.keepers.values()):
+            self._fail(plan, "the keeper has a later step")
         else:
             self._outbox.emit(StartExchange(plan))
             if is_last(plan.phase):
@@ -243,6 +257,8 @@ class Member:
         # Others may have committed while this peer was cut off. Its offers then go again, with weight 0.
         deliver = verdict.commit and held.progress.stage == pb.STAGE_STAGED
         self._outbox.emit(EndExchange(held.plan, deliver))
+        for keeper in self.keepers.values() if deliver else ():
+            keeper.receive(held.plan)
         planned = self._planned_offers(held)
         if planned and not deliver:
             reason = verdict.reason or "it was committed while this peer was away"

@@ -1,10 +1,11 @@
-"""A trainer that a peer hosts, and what the leader has said of it."""
+"""The trainers and keepers that a peer hosts, and what the leader has said of them."""
 
 from dataclasses import dataclass
 
 from averager.identity import invite_of, name_prefix
 from averager.swarm.state import Clock
 from averager.wire import pb
+from averager.wire.history import history_after, rank_of
 
 
 @dataclass(slots=True)
@@ -36,9 +37,39 @@ class HostedTrainer:
 
     def end_of_run(self, clock: Clock) -> str | None:
         """Why its run has ended, if it has. The peer times this, since the last leader may be the one that left."""
-        if self._deserted_at is None or not clock.reached(self._deserted_at + self.info.patience_seconds):
+        if self._deserted_at is None or self.info.training.waits_when_alone:
+            return None
+        if not clock.reached(self._deserted_at + self.info.patience_seconds):
             return None
         return (
             f"Run {self.info.run!r} has ended: trainer {self.info.deserted_by!r} left, too few remain for a "
             f"round, and nobody arrived within {self.info.patience_seconds:g} s."
         )
+
+
+@dataclass(slots=True)
+class HostedKeeper:
+    info: pb.Keeper
+    _head_status: pb.HeadStatus | None = None
+
+    @property
+    def head_status(self) -> pb.HeadStatus | None:
+        """The leader's last one, unless the keeper's history has moved on since."""
+        status = self._head_status
+        return status if status and status.history_id == self.info.history.id else None
+
+    def take_standing(self, standing: pb.Standing) -> None:
+        self._head_status = standing.tally
+
+    def objects_to(self, plan: pb.Plan) -> bool:
+        """An organiser's keeper does to a step from behind it, which a leader plans while its report is on the way."""
+        is_ahead = rank_of(self.info.history) > rank_of(plan.step.history)
+        return self._is_sent_step(plan) and is_ahead and not invite_of(self.info.id)
+
+    def receive(self, plan: pb.Plan) -> None:
+        """The next report must show the step, or the keeper would seem to be behind until its disk has it."""
+        if self._is_sent_step(plan) and plan.step.history.id == self.info.history.id:
+            self.info.history.CopyFrom(history_after(plan))
+
+    def _is_sent_step(self, plan: pb.Plan) -> bool:
+        return plan.HasField("step") and any(c.trainer == self.info.id for c in plan.contributions)

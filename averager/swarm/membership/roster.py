@@ -40,11 +40,11 @@ class PeerEntry:
 
 class Roster:
     def __init__(self, state: NodeState, contacts: Contacts, gone: set[str], order: Callable[[pb.PeerInfo], Any]):
-        self._clock, self._outbox, self._peers, self._revocations, _ = state
+        self._clock, self._outbox, self._peers, self._revocations, _, self._directives = state
         self._contacts, self._order = contacts, order
         self._since = self._broadcast_at = now = state.clock.now
         self._changed = True
-        self._revocations_sent = 0
+        self._signed_sent = 0  # how many revocations and directives
         self._unsent: pb.Roster | None = None
         self._sent_at = -math.inf
         self.leadership = pb.Leadership()
@@ -89,10 +89,10 @@ class Roster:
 
     def announce(self) -> None:
         """Everyone gets the whole roster, so a large swarm's changes are sent in batches."""
-        clock, revoked = self._clock, len(self._revocations.by_name)
-        is_urgent = revoked > self._revocations_sent
+        clock, signed = self._clock, len(self._revocations.by_name) + self._directives.learnt
+        is_urgent = signed > self._signed_sent
         if self._changed or is_urgent:
-            self._unsent, self._changed, self._revocations_sent = self._compose(), False, revoked
+            self._unsent, self._changed, self._signed_sent = self._compose(), False, signed
         if self._unsent and (is_urgent or clock.reached(self._sent_at + _SECONDS_A_LINE * len(self.followers) ** 2)):
             self.tell_changes()
         elif clock.reached(self._broadcast_at + clock.heartbeat_seconds):
@@ -119,6 +119,7 @@ class Roster:
             peers=sorted(peers, key=self._order),
             silence_seconds=self._clock.silence_seconds,
             revocations=self._revocations.by_name.values(),
+            directives=self._directives.signed(),
         )
         self._peers.set_roster(roster.peers)
         return roster

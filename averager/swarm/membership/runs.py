@@ -1,12 +1,13 @@
-"""The leader's list of trainers, by run.
+"""The leader's list of trainers and keepers, by run.
 
 - Names are unique in a run, and seniority is the order of joining. Both outlast a change of leader.
 - A run is deserted when a clean departure leaves too few trainers, until a newcomer arrives. A trainer that was away
   at the time is told when it is back.
+- Keepers are no trainers: they count towards nothing, and no round waits for them to be ready.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from averager import limits
@@ -24,6 +25,8 @@ class TrainerEntry:
     host: PeerEntry
     offers: dict[str, pb.Offer] = field(default_factory=dict)  # by key
     at_head: bool = False
+    history: pb.History = field(default_factory=pb.History)  # at the head, with the origin and era for its next step
+    step_refusal: pb.Refusal | None = None  # set if it can take part in no step
 
     @property
     def id(self) -> str:
@@ -33,6 +36,10 @@ class TrainerEntry:
     def name(self) -> str:
         return self.standing.name
 
+    @property
+    def replica(self) -> pb.Training:
+        return self.trainer.training
+
     def refuse(self, key: str, fault: pb.Fault.ValueType, reason: str) -> None:
         offer = self.offers.pop(key)
         refusal = pb.Refusal(trainer=self.id, key=key, serial=offer.serial, fault=fault, reason=reason)
@@ -40,10 +47,32 @@ class TrainerEntry:
         self.host.send(pb.Order(refusal=refusal))
 
 
+@dataclass(slots=True, eq=False)
+class KeeperEntry:
+    replica: pb.Keeper
+    standing: pb.Standing
+    host: PeerEntry
+    at_head: bool = False
+    history: pb.History = field(default_factory=pb.History)
+
+    @property
+    def id(self) -> str:
+        return self.replica.id
+
+    @property
+    def name(self) -> str:
+        return self.host.info.name
+
+
+Holder = TrainerEntry | KeeperEntry  # of a replica
+
+
 @dataclass(slots=True)
 class Run:
     name: str
     entries: list[TrainerEntry]  # the longest-standing first
+    keepers: list[KeeperEntry] = field(default_factory=list)
+    hold: str = ""  # why no step can be taken just now
 
     @property
     def min_trainers(self) -> int:
@@ -61,6 +90,7 @@ class TrainerRegistry:
         self._roster = roster
         self._standings: dict[str, pb.Standing] = {}
         self._deserters: dict[str, str] = {}  # who left last, for the latest runs that are deserted
+        self.keepers: list[KeeperEntry] = []
 
     def runs(self) -> dict[str, Run]:
         """Groups the reported trainers by run, admitting newcomers and releasing those that leave."""
@@ -75,11 +105,19 @@ class TrainerRegistry:
             if staying:
                 runs[name] = run
         self._standings = {entry.id: entry.standing for entry in everyone.values()}
-        for run in runs.values():
+        for run in self._with_keepers(runs):
             self._annotate(run)
-        for entry in everyone.values():
-            _send_standing(entry)
+        for holder in list[Holder]([*everyone.values(), *self.keepers]):
+            _send_standing(holder)
         return runs
+
+    def _with_keepers(self, runs: dict[str, Run]) -> Iterable[Run]:
+        """Gives the runs their keepers, and adds the runs that have nothing else."""
+        hosts, kept = self._roster.followers.values(), dict(runs)
+        self.keepers = [KeeperEntry(k, pb.Standing(trainer=k.id), host) for host in hosts for k in host.report.keepers]
+        for keeper in self.keepers:
+            kept.setdefault(keeper.replica.run, Run(keeper.replica.run, [])).keepers.append(keeper)
+        return kept.values()
 
     def _group(self, everyone: dict[str, TrainerEntry]) -> dict[str, list[TrainerEntry]]:
         """By run. If the swarm is full, trainers that were admitted before keep their places."""
@@ -101,7 +139,7 @@ class TrainerRegistry:
         for offer in follower.report.offers:
             if entry := entries.get(offer.trainer):
                 entry.offers[offer.key] = offer
-        if len(follower.standings) > len(entries):
+        if len(follower.standings) > len(entries) + len(follower.report.keepers):
             follower.standings = {known: told for known, told in follower.standings.items() if known in entries}
         return list(entries.values())
 
@@ -156,7 +194,7 @@ def _turn_away(entry: TrainerEntry, reason: str) -> None:
         entry.standing.tally.CopyFrom(status)
 
 
-def _send_standing(entry: TrainerEntry) -> None:
+def _send_standing(entry: Holder) -> None:
     if entry.host.standings.get(entry.id) != entry.standing:
         order = pb.Order(standing=entry.standing)
         entry.host.standings[entry.id] = order.standing

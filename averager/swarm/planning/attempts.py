@@ -44,7 +44,7 @@ class Attempts:
     def __init__(
         self, state: NodeState, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics
     ) -> None:
-        self._clock, self._outbox, self._peers, _, self._ledger = state
+        self._clock, self._outbox, self._peers, _, self._ledger, _ = state
         self._roster, self._penalties, self._speeds, self._statistics = roster, penalties, speeds, statistics
         self.open: dict[str, Attempt] = {}
         self._started = Counter[int]()  # how many this leader has started in each of its terms

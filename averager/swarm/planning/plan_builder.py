@@ -10,9 +10,9 @@ from averager.swarm.links.penalties import Penalties
 from averager.swarm.links.shares import Candidate, assign_shares, chunk_values, fractions_of, slowest_seconds
 from averager.swarm.links.speeds import Speeds
 from averager.swarm.membership.roster import PeerEntry, Roster
-from averager.swarm.membership.runs import TrainerEntry
-from averager.swarm.planning.heads import combine_steps
+from averager.swarm.membership.runs import KeeperEntry, TrainerEntry
 from averager.swarm.planning.metadata_fallback import adapt_plan
+from averager.swarm.planning.steps import combine_steps
 from averager.swarm.state import NodeState
 from averager.wire import pb
 from averager.wire.clipping import set_factors
@@ -20,6 +20,11 @@ from averager.wire.features import lack_of, needed_by
 from averager.wire.formats import megabits, most_precise
 from averager.wire.greetings import is_loopback, is_reachable
 from averager.wire.phases import is_last
+
+_ATTEMPTS_WITH_KEEPERS = 3  # further ones go without them, in case that one of them is the cause
+
+
+Built = tuple[pb.Plan, frozenset[str]]  # a plan, and the peers that could have had a share
 
 
 def _most_chosen(dtypes: Iterable[pb.WireDtype]) -> pb.WireDtype:
@@ -35,9 +40,21 @@ class PlanBuilder:
     def weight(self, offer: pb.Offer) -> float:
         return 0.0 if self._ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
 
-    def build(self, entries: list[TrainerEntry], key: str, round_number: int) -> tuple[pb.Plan, frozenset[str]] | None:
-        """The plan, and the peers that could have had a share. None while there are no such peers."""
-        contributors, offers = {entry.host.info.id for entry in entries}, [entry.offers[key] for entry in entries]
+    def build(
+        self, entries: list[TrainerEntry], keepers: list[KeeperEntry], key: str, round_number: int
+    ) -> Built | None:
+        """None while no peer can reduce. A keeper that would stand in a step's way is left out of it."""
+        offers = [entry.offers[key] for entry in entries]
+        is_kept = offers[0].HasField("step") and min(offer.failures for offer in offers) < _ATTEMPTS_WITH_KEEPERS
+        able = [keeper for keeper in keepers if is_kept and self._can_receive(keeper, offers)]
+        with_keepers = self._build(entries, able, key, round_number) if able else None
+        return with_keepers or self._build(entries, [], key, round_number)
+
+    def _build(
+        self, entries: list[TrainerEntry], keepers: list[KeeperEntry], key: str, round_number: int
+    ) -> Built | None:
+        contributors = {entry.host.info.id for entry in entries} | {keeper.host.info.id for keeper in keepers}
+        offers = [entry.offers[key] for entry in entries]
         if not (speeds := self._reducers_mbps(contributors, set().union(*map(needed_by, offers)))):
             return None
         candidates = [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
@@ -59,6 +76,10 @@ class PlanBuilder:
         ]
         if offers[0].reduction == pb.REDUCTION_CLIPPED:
             set_factors(contributions)
+        contributions += [
+            pb.Contribution(trainer=k.id, name=k.name, peer=k.host.info.id, wire_dtype=result_dtype, is_keeper=True)
+            for k in keepers
+        ]
         holders_first = sorted(offers, key=lambda offer: bool(invite_of(offer.trainer)))
         steps = [offer.step for offer in holders_first if offer.HasField("step") and self.weight(offer)]
         plan = pb.Plan(
@@ -73,7 +94,8 @@ class PlanBuilder:
             reduction=offers[0].reduction,
             result_dtype=result_dtype,
             exact_values=offers[0].exact_values,
-            step=combine_steps(steps) if steps and is_last(offers[0].phase) else None,
+            basis=offers[0].basis,
+            step=combine_steps(steps, entries[0]) if steps and is_last(offers[0].phase) else None,
         )
         peers = (self._roster.followers[peer].info for peer in contributors.union(share.peer for share in shares))
         return adapt_plan(plan, itertools.chain(peers, (entry.trainer for entry in entries))), frozenset(speeds)
@@ -90,6 +112,11 @@ class PlanBuilder:
         # Peers that are embedded in another run's trainers reduce only if nobody else can.
         willing = [peer for peer in healthy if peer.id in contributors or peer.standalone] or healthy
         return self._speeds.assumed_mbps(willing)
+
+    def _can_receive(self, keeper: KeeperEntry, offers: list[pb.Offer]) -> bool:
+        host, needed = keeper.host, set().union(*map(needed_by, offers))
+        is_unfit = host.report.leaving or lack_of(needed, host.info) or self._penalties.why_suspended(host.info.id)
+        return keeper.replica.is_receiving and not is_unfit
 
     def _can_reduce(self, follower: PeerEntry, needed: set[str]) -> bool:
         if not is_reachable(follower.info) or follower.report.leaving or lack_of(needed, follower.info):

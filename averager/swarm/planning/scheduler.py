@@ -43,7 +43,7 @@ class Scheduler:
         statistics: Statistics,
         key: str,
     ) -> None:
-        self._clock, self._outbox, self._peers, _, self._ledger = state
+        self._clock, self._outbox, self._peers, _, self._ledger, _ = state
         self._attempts, self._penalties, self._builder = attempts, penalties, builder
         self._mismatches, self._statistics, self._key = mismatches, statistics, key
         self._attendance = Attendance()
@@ -79,7 +79,7 @@ class Scheduler:
         plan = attempt.plan
 
         def can_spare(peer: str) -> bool:
-            rest = [contribution for contribution in plan.contributions if contribution.peer != peer]
+            rest = [c for c in plan.contributions if c.peer != peer and not c.is_keeper]
             return len(rest) >= who.min_trainers and any(contribution.weight for contribution in rest)
 
         unstaged = self._attempts.unstaged(attempt)
@@ -96,8 +96,13 @@ class Scheduler:
         for entry, offer in list(who.offers.items()):
             if (needed := needed_by(offer)) and (reason := self._why_unsupported(needed, who.run)):
                 self._refuse(who, [entry], pb.FAULT_PEER, reason)
-            elif who.is_step and offer.state == pb.OFFER_STATE_READY and self._is_stale(entry, offer):
-                self._refuse(who, [entry], pb.FAULT_BEHIND, "the run has moved on")
+            elif who.is_step and offer.state == pb.OFFER_STATE_READY and not who.run.hold:
+                if refusal := entry.step_refusal:
+                    self._refuse(who, [entry], refusal.fault, refusal.reason)
+                elif self._is_stale(entry, offer):
+                    self._refuse(who, [entry], pb.FAULT_BEHIND, "the run has moved on")
+        if who.is_step and who.run.hold:
+            return who.run.hold
         offering = who.in_state(pb.OFFER_STATE_READY)
         if later := [entry for entry in offering if not is_first(who.offers[entry].phase)]:
             return self._plan_later_phase(who, later)
@@ -165,7 +170,7 @@ class Scheduler:
         return "starting again from the first phase"
 
     def _plan_with(self, who: Readiness, entries: list[TrainerEntry]) -> str | None:
-        if (built := self._builder.build(entries, self._key, who.round)) is None:
+        if (built := self._builder.build(entries, who.run.keepers, self._key, who.round)) is None:
             return "no peer that every trainer can reach is free to reduce"
         self._attempts.start(*built)
         return None

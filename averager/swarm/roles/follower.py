@@ -14,11 +14,12 @@ from averager.swarm.roles.seeker import Follow
 from averager.swarm.roles.tunnels import Tunnels
 from averager.swarm.state import NodeState
 from averager.wire import pb
+from averager.wire.features import KEEPER
 
 
 class Follower:
     def __init__(self, state: NodeState, member: Member, stream_ids: Iterator[StreamId], choice: Follow) -> None:
-        self._clock, self._outbox, self._peers, self._revocations, _ = state
+        self._clock, self._outbox, self._peers, self._revocations, _, self._directives = state
         self._member = member
         self.stream = next(stream_ids)
         self.leader = choice.leader
@@ -29,6 +30,7 @@ class Follower:
         self.leadership: pb.Leadership | None = None  # what others are told: only while the leader is heard
         self._announced: pb.Leadership | None = None  # in the last roster
         self._known_revoked: set[str] = set()  # to the leader
+        self._known_directives: set[bytes] = set()  # likewise
         self._heard_at = self._reported_at = state.clock.now
         state.outbox.emit(Dial(self.stream, choice.address, self.next_hop))
         member.drop_unsupported(self.leader)
@@ -57,6 +59,8 @@ class Follower:
             self._announced = order.roster.leadership
             self._revocations.learn(order.roster.revocations)
             self._known_revoked |= {revocation.name for revocation in order.roster.revocations}
+            self._directives.learn(order.roster.directives)
+            self._known_directives |= {signed.directive for signed in order.roster.directives}
             self._clock.adopt_silence(order.roster.silence_seconds, is_trusted=not invite_of(self.leader.id))
             self._peers.raise_term(self._announced.term)
             self._peers.set_roster(order.roster.peers)
@@ -73,6 +77,10 @@ class Follower:
         for name in sorted(revoked.keys() - self._known_revoked) if self._announced else ():
             self._known_revoked.add(name)
             self.send(pb.Notice(revocation=revoked[name]))
+        for signed in self._directives.signed() if self._announced and KEEPER in self.leader.features else ():
+            if signed.directive not in self._known_directives:
+                self._known_directives.add(signed.directive)
+                self.send(pb.Notice(directive=signed))
         if self._member.changed or clock.reached(self._reported_at + clock.heartbeat_seconds):
             self._reported_at = clock.now
             self._member.drop_unsupported(self.leader)

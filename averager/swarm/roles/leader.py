@@ -17,9 +17,9 @@ from averager.swarm.links.speeds import Speeds
 from averager.swarm.member.member import Member
 from averager.swarm.membership.contacts import Contacts
 from averager.swarm.membership.roster import PeerEntry, Roster
-from averager.swarm.membership.runs import Run, TrainerEntry, TrainerRegistry
+from averager.swarm.membership.runs import KeeperEntry, Run, TrainerEntry, TrainerRegistry
 from averager.swarm.planning.attempts import Attempts
-from averager.swarm.planning.heads import find_heads
+from averager.swarm.planning.heads import Heads
 from averager.swarm.planning.mismatch import Mismatches
 from averager.swarm.planning.plan_builder import PlanBuilder
 from averager.swarm.planning.scheduler import Scheduler
@@ -34,7 +34,7 @@ _IDLE_KEYS_KEPT = 1024
 
 class Leader:
     def __init__(self, state: NodeState, contacts: Contacts, member: Member, gone: set[str]) -> None:
-        self._clock, self._outbox, self._peers, self._revocations, self._ledger = state
+        self._clock, self._outbox, self._peers, self._revocations, self._ledger, self._directives = state
         self._peers.raise_term(limits.after(self._peers.term))
         self._clock.adopt_silence(self._clock.trusted_silence_seconds, is_trusted=True)
         self._member = member
@@ -42,7 +42,7 @@ class Leader:
         self.rivals = Rivals(state.clock, state.peers, contacts)
         self.runs: dict[str, Run] = {}
         self.statistics, self.speeds = Statistics(state.clock), Speeds()
-        self._registry = TrainerRegistry(self.roster, find_heads)
+        self._registry = TrainerRegistry(self.roster, Heads(state).mark)
         self._peer_on: dict[StreamId, str] = {}
         self._penalties, self._mismatches = Penalties(state.clock, state.peers), Mismatches(state.clock, state.peers)
         self._attempts = Attempts(state, self.roster, self._penalties, self.speeds, self.statistics)
@@ -64,6 +64,10 @@ class Leader:
         """What holds up every run, if anything does."""
         names = ", ".join(describe(peer) for peer in list(self.roster.expected.values())[:5])
         return names and f"this peer has taken over as leader, and waits to hear from {names}"
+
+    @property
+    def keepers(self) -> list[KeeperEntry]:
+        return self._registry.keepers
 
     def waiting(self, entry: TrainerEntry) -> list[pb.Waiting]:
         """What a trainer was last told that its offers wait for."""
@@ -123,6 +127,8 @@ class Leader:
         if hello.term > self._peers.term:
             self._peers.raise_term(limits.after(hello.term))
         self._ledger.merge(hello.ledger)
+        for furthest in hello.furthest:
+            self._ledger.furthest.reach(furthest.run, furthest.history)
         self._admit(hello, stream, lambda order: self._outbox.emit(Send(stream, order)))
 
     def _admit(self, hello: pb.Hello, stream: StreamId | None, send: Callable[[pb.Order], None]) -> None:
@@ -142,6 +148,8 @@ class Leader:
                 self.rivals.sighted(notice.rival.leader)
             case "revocation":
                 self._revocations.learn([notice.revocation])
+            case "directive":
+                self._directives.learn([notice.directive])
             case "farewell":
                 self.roster.drop(follower.info.id, "shut down", clean=True)
 

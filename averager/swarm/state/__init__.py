@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from averager.swarm.state.clock import Clock
+from averager.swarm.state.directives import Directives
 from averager.swarm.state.ledger import Ledger
 from averager.swarm.state.outbox import Outbox
 from averager.swarm.state.peers import KnownPeers
 from averager.swarm.state.revocations import Revocations
 
-__all__ = ["Clock", "KnownPeers", "Ledger", "NodeState", "Outbox", "Revocations"]
+__all__ = ["Clock", "Directives", "KnownPeers", "Ledger", "NodeState", "Outbox", "Revocations"]
 
 
 class NodeState(NamedTuple):
@@ -17,3 +18,4 @@ class NodeState(NamedTuple):
     peers: KnownPeers
     revocations: Revocations
     ledger: Ledger
+    directives: Directives

@@ -6,7 +6,9 @@ that is needed, however long it was away. A round's first phase of two counts no
 
 from collections.abc import Iterable, Iterator
 
+from averager.swarm.state.furthest import FurthestHistories
 from averager.wire import pb
+from averager.wire.history import history_after
 from averager.wire.phases import is_last
 
 CAPACITY = 4096  # the least recently committed entries go first
@@ -15,6 +17,7 @@ CAPACITY = 4096  # the least recently committed entries go first
 class Ledger:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str, bool], pb.Counted] = {}
+        self.furthest = FurthestHistories()
 
     def __iter__(self) -> Iterator[pb.Counted]:
         return iter(self._entries.values())
@@ -24,7 +27,10 @@ class Ledger:
         self.merge(
             pb.Counted(trainer=c.trainer, key=key, serial=c.serial, attempt=attempt, round=number, p_phase=is_partial)
             for c in plan.contributions
+            if not c.is_keeper
         )
+        if plan.HasField("step"):
+            self.furthest.replace(plan.run, history_after(plan))
 
     def merge(self, entries: Iterable[pb.Counted]) -> None:
         for entry in entries:

@@ -17,7 +17,7 @@ MEGABITS = VALUES * 32e-6
 
 
 class Links:
-    """Peers whose names begin with "h" are helpers, without trainers."""
+    """Peers whose names begin with "h" are helpers, without trainers. Those with "k" have only a keeper."""
 
     def __init__(self, hints=(), noise=0.02, seed=0, **mbps):
         self.mbps, self.speeds = mbps, Speeds()
@@ -33,7 +33,7 @@ class Links:
         peers = [pb.PeerInfo(id=peer, bandwidth_mbps=self._hints.get(peer, 0)) for peer in self.mbps]
         candidates = [Candidate(peer, mbps, peer in trainers) for peer, mbps in self.speeds.assumed_mbps(peers).items()]
         plan = pb.Plan(
-            contributions=[pb.Contribution(peer=peer) for peer in trainers],
+            contributions=[pb.Contribution(peer=peer, is_keeper=peer.startswith("k")) for peer in trainers],
             shares=assign_shares(VALUES, len(trainers), candidates),
             result_dtype=DTYPE_FLOAT32,
         )
@@ -44,7 +44,7 @@ class Links:
             for peer, mbps in self.mbps.items()
         }
         flows = {reducer: [] for reducer in self.shares}
-        for sender, reducer in lanes:
+        for sender, reducer in (lane for lane in lanes if not lane[0].startswith("k")):
             waited = max(busy[sender], busy[reducer])
             flows[reducer].append(pb.Flow(sender=sender, fraction=1, seconds=waited, is_upload=True))
         seconds = max(busy.values())
@@ -133,3 +133,15 @@ def test_a_true_hint_saves_the_first_rounds():
 def test_a_false_hint_is_outgrown(hint):
     links = Links(a=100, b=100, c=100, d=100, hints={"d": hint})
     assert statistics.median(links.rounds(30)[15:]) == near(1.5 / 100)
+
+
+def test_a_keepers_fast_server_is_not_taken_to_be_like_the_trainers():
+    """A levelling probe would hold unless it clearly slowed the round, and trainers would then upload more."""
+    links, probes = Links(hints={"a": 100, "b": 100, "k": 1000}, a=100, b=100, k=1000), []
+    for _ in range(200):
+        links.rounds(1)
+        probes.append(links.speeds._probe)
+
+    assert not any(probe.is_levelling for probe in probes if probe)
+    assert 0 < sum(probe is not None for probe in probes[100:]) <= 5
+    assert links.shares == {"k": 1}

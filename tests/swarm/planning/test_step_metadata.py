@@ -5,8 +5,9 @@ import math
 import pytest
 
 from averager import limits
-from averager.swarm.planning.heads import combine_steps
+from averager.swarm.membership.runs import TrainerEntry
 from averager.swarm.planning.metadata_fallback import adapt_plan
+from averager.swarm.planning.steps import combine_steps
 from averager.wire import pb
 from averager.wire.features import METADATA_VOTE
 from averager.wire.step_metadata import StepMetadata, with_metadata_chosen
@@ -17,7 +18,8 @@ def with_rate(rate):
 
 
 def plan_for(versions, reduction=pb.REDUCTION_MEAN):
-    return pb.Plan(step=combine_steps([pb.Step(note=version) for version in versions]), reduction=reduction)
+    at_head = TrainerEntry(pb.Trainer(), pb.Standing(), host=None)
+    return pb.Plan(step=combine_steps([pb.Step(note=version) for version in versions], at_head), reduction=reduction)
 
 
 def test_the_leader_relays_bytes_that_it_could_not_read():
