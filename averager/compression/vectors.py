@@ -80,12 +80,13 @@ class TensorVector:
             return encode(self.read(start, stop), dtype, start)
 
     def write(self, chunks: Iterable[Encoded]) -> None:
+        """Tensors on the meta device only hold their place."""
         for chunk in chunks:
             pieces, lengths = self._pieces(chunk.offset, chunk.stop)
-            if _is_whole_range(pieces[0], sum(lengths)):
+            if _is_whole_range(pieces[0], sum(lengths)) and not pieces[0].is_meta:
                 decode(chunk, out=pieces[0])
                 continue
-            for device in _devices_of(pieces):
+            for device in _devices_of([piece for piece in pieces if not piece.is_meta]):
                 values = decode(chunk, out=torch.empty(sum(lengths), dtype=torch.float32, device=device))
                 # Not `_foreach_copy_`: on CUDA some releases of torch take every target for the first one's dtype.
                 for slot, piece in _slots(values, pieces, lengths):

@@ -16,10 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from averager.errors import ProtocolError
+from averager.errors import OverLimit, ProtocolError
+from averager.replica.trees import tensors_in
 
 VERSION = 1
+HASH_BYTES = 32
 _LONGEST_HEADER = 64 * 2**20
+_SKIPPED_AT_ONCE = 2**20  # bytes
 _SCALARS = (type(None), bool, int, float, str)
 _DTYPE_NAMES = """
     float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64 complex128
@@ -68,7 +71,7 @@ class Document:
     """The tree must not change while its bytes are being read."""
 
     def __init__(self, tree: Any) -> None:
-        self._blobs: list[bytes | torch.Tensor] = []
+        self._blobs: list[bytes | memoryview | torch.Tensor] = []
         header = json.dumps([VERSION, self._describe(tree)]).encode()
         self._blobs.insert(0, len(header).to_bytes(8, "little") + header)
         self.size_bytes = sum(len(blob) if isinstance(blob, bytes) else blob.nbytes for blob in self._blobs)
@@ -95,8 +98,8 @@ class Document:
         if isinstance(tree, torch.Tensor):
             self._blobs.append(tree)
             return ["tensor", str(tree.dtype).removeprefix("torch."), list(tree.shape)]
-        if isinstance(tree, bytes):
-            self._blobs.append(tree)
+        if isinstance(tree, bytes | bytearray | memoryview):
+            self._blobs.append(memoryview(tree))
             return ["bytes", len(tree)]
         if isinstance(tree, dict):
             return ["dict", [[self._describe(key), self._describe(value)] for key, value in tree.items()]]
@@ -119,7 +122,8 @@ class Reader:
     def read(self, preview: Callable[[Any], None] = lambda _: None) -> Any:
         """Returns a tree only once it is whole and matches its hash. Byte strings come back as `bytearray`.
 
-        `preview` sees the tree before its tensors have values, and may raise to save reading them.
+        `preview` sees the tree before its tensors have values. It may raise to save reading them, and the tensors
+        that it takes out of the tree take no memory.
         """
         self._digest, self._blobs, self.size_bytes, self.read_bytes = hashlib.sha256(), [], 0, 0
         length = int.from_bytes(self._take(8), "little")
@@ -134,9 +138,16 @@ class Reader:
             raise ProtocolError(f"a document's header is malformed: {error}") from None
         blobs, self._blobs = self._blobs, []
         preview(tree)
+        wanted = set(map(id, tensors_in(tree)))
         for blob in blobs:
-            self._fill(memoryview(blob) if isinstance(blob, bytearray) else _flat_bytes(blob).numpy().data)
-        if self._digest.digest() != self._take(32):
+            if isinstance(blob, bytearray):
+                self._fill(memoryview(blob))
+            elif id(blob) in wanted:
+                self._fill(_flat_bytes(blob).numpy().data)
+            else:
+                for first in range(0, blob.nbytes, _SKIPPED_AT_ONCE):
+                    self._take(min(blob.nbytes - first, _SKIPPED_AT_ONCE))
+        if self._digest.digest() != self._take(HASH_BYTES):
             raise ProtocolError("a document does not match its hash")
         return tree
 
@@ -161,7 +172,7 @@ class Reader:
     def _reserve(self, size: int) -> None:
         self.size_bytes += size
         if self.size_bytes > self._largest_bytes:
-            raise ProtocolError(f"a document is larger than {self._largest_bytes} bytes, far beyond this model's state")
+            raise OverLimit(f"a document is larger than {self._largest_bytes} bytes, far beyond this model's state")
 
     def _take(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -182,9 +193,9 @@ class Reader:
             target = target[size:]
 
 
-def _raw(blob: bytes | torch.Tensor) -> memoryview:
+def _raw(blob: bytes | memoryview | torch.Tensor) -> memoryview:
     # This may be the model's own memory, which `.numpy()` would make unresizable for good.
-    return memoryview(blob) if isinstance(blob, bytes) else np.from_dlpack(_flat_bytes(blob)).data
+    return np.from_dlpack(_flat_bytes(blob)).data if isinstance(blob, torch.Tensor) else memoryview(blob)
 
 
 def _flat_bytes(tensor: torch.Tensor) -> torch.Tensor:

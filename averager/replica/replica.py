@@ -19,13 +19,14 @@ from averager.errors import ConfigError, MismatchError, NonFiniteError
 from averager.replica.buffers import Buffers
 from averager.replica.documents import Document, plain_copy, plain_part
 from averager.replica.drift import DriftDetector
+from averager.replica.histories import ancestry_of, extended, history_as_tree, history_from_tree
 from averager.replica.inner import InnerOptimizer
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
 from averager.replica.weights import Weights
 from averager.text import list_names
 from averager.wire import pb
-from averager.wire.history import history_after
+from averager.wire.history import history_after, revised
 from averager.wire.manifests import require_same_model
 from averager.wire.step_metadata import StepMetadata, distance, holds_nan
 
@@ -44,7 +45,9 @@ class Replica(abc.ABC):
     def __init__(self, weights: Weights, buffers: Buffers, inner: InnerOptimizer) -> None:
         self.weights, self.buffers, self.inner = weights, buffers, inner
         self.outer_state: dict[str, torch.Tensor] = {}  # any further tensors, one for each weight
-        self.history = pb.History()
+        self.history, self.ancestry = pb.History(), ""
+        self.is_disowned = False
+        self.watches_drift = True  # off while nobody could send better weights
         self._drift = DriftDetector(is_elementwise=True)
 
     @property
@@ -71,8 +74,10 @@ class Replica(abc.ABC):
         self._require_same_step_effects(metadata)
         self.buffers.apply(mean.exact, unused, metadata.counters)
         self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
-        self.history = history_after(step.plan)
-        if not (metadata.sketch and math.isfinite(metadata.sketch[0]) and self._drift.observe(gap)):
+        self.history = history_after(step.plan, self.history)
+        self.ancestry = extended(self.ancestry, self.history)
+        is_comparable = self.watches_drift and metadata.sketch and math.isfinite(metadata.sketch[0])
+        if not (is_comparable and self._drift.observe(gap)):
             return True
         logger.warning("This trainer's weights have drifted from the run's by about %.1e, and will be reloaded.", gap)
         self.disown_history()
@@ -81,15 +86,20 @@ class Replica(abc.ABC):
     def disown_history(self) -> None:
         """Falls just short of the head, with an id that no donor knows, and so is sent a snapshot."""
         history = self.history
-        self.history = pb.History(samples=max(history.samples - 1, 0), step=history.step, id=secrets.token_bytes(16))
+        short = pb.History(samples=max(history.samples - 1, 0), step=history.step, id=secrets.token_bytes(16))
+        self.history, self.is_disowned = revised(short, origin=history.origin, era=history.era), True
 
-    def snapshot(self) -> Tree:
-        history = self.history
-        return {
-            "history": {"samples": history.samples, "step": history.step, "id": history.id.hex()},
+    def snapshot(self, *, weights_only: bool = False) -> Tree:
+        weights = {
+            "history": history_as_tree(self.history),
             "weights": plain_copy(self.shared_weights),
-            "outer": plain_copy(self.outer_state),
             "buffers": plain_copy(self.buffers.as_of_last_step),
+        }
+        if weights_only:
+            return weights
+        return weights | {
+            "ancestry": self.ancestry,
+            "outer": plain_copy(self.outer_state),
             "learned": sorted(self.buffers.baseline.learned),
             "inner": self.inner.snapshot(),
         }
@@ -102,8 +112,8 @@ class Replica(abc.ABC):
         require_same_model(shapes_of(snapshot["outer"]), shapes_of(self.outer_state))
         self.buffers.check(snapshot["buffers"], snapshot.get("learned", ()))
         self.inner.check(snapshot["inner"])
-        history = snapshot["history"]
-        return pb.History(samples=history["samples"], step=history["step"], id=bytes.fromhex(history["id"]))
+        ancestry_of(snapshot)
+        return history_from_tree(snapshot["history"])
 
     def restore(self, snapshot: Mapping[str, Any], *, keep_inner: bool = False) -> None:
         """The snapshot's optimizer state is not copied, so the caller must not use it again."""
@@ -115,7 +125,7 @@ class Replica(abc.ABC):
         self.weights.write_back()
         self.buffers.restore(snapshot["buffers"], snapshot.get("learned", ()))
         self.inner.enter_train_mode()  # the first release saved whichever mode it was in
-        self.history = history
+        self.history, self.ancestry, self.is_disowned = history, ancestry_of(snapshot), False
 
     def step_effects(self) -> list[float] | None:
         """A sketch of the buffers that the optimizer or its hooks changed in the last step, if that is known."""

@@ -1,6 +1,6 @@
 """A committed step, still encoded. Any replica at the history before it can apply it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from averager.compression.chunks import Encoded
@@ -23,20 +23,25 @@ class CommittedStep:
         return StepMetadata.decode(self.plan.step.note)
 
     def as_tree(self) -> dict[str, Any]:
-        *earlier, last = ([[c.offset, c.dtype, bytes(c.values), bytes(c.scales)] for c in mean] for mean in self.means)
+        *earlier, last = ([list(chunk) for chunk in mean] for mean in self.means)
         return {"plan": self.plan.SerializeToString(), _EARLIER: earlier[0] if earlier else [], "last": last}
 
     @classmethod
-    def from_tree(cls, tree: Mapping[str, Any], lengths_for: Callable[[pb.Step], Sequence[int]]) -> Self:
-        """Checks a step that comes from elsewhere, also against the length that each phase's vector must have."""
+    def from_tree(cls, tree: Mapping[str, Any]) -> Self:
+        """Checks a step that comes from elsewhere."""
         check_plan(plan := parse(pb.Plan, bytes(memoryview(tree["plan"]))))
         phases = [tree[_EARLIER], tree["last"]] if tree[_EARLIER] else [tree["last"]]
         step = cls(plan, [[_checked_chunk(*chunk) for chunk in chunks] for chunks in phases])
         StepMetadata.decode(step.plan.step.note)
-        for chunks, length in zip(step.means, lengths_for(plan.step), strict=True):
-            if [0, *(chunk.stop for chunk in chunks)] != [*(chunk.offset for chunk in chunks), length]:
-                raise ProtocolError("a step's chunks do not cover this model")
         return step
+
+    def require_lengths(self, lengths: Sequence[int]) -> None:
+        """Takes the length that each phase's vector must have."""
+        starts = [
+            [*(chunk.offset for chunk in chunks), length] for chunks, length in zip(self.means, lengths, strict=True)
+        ]
+        if starts != [[0, *(chunk.stop for chunk in chunks)] for chunks in self.means]:
+            raise ProtocolError("a step's chunks do not cover this model")
 
 
 def _checked_chunk(offset: int, dtype: pb.WireDtype, values: bytearray, scales: bytearray) -> Encoded:

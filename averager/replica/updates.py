@@ -1,6 +1,8 @@
 """What a step does to a replica under each of the two optimizers."""
 
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -29,9 +31,13 @@ class GradientReplica(Replica):
         elif not inner.wrapped.is_from_torch:
             self._drift = DriftDetector(is_elementwise=False)
 
+    def restore(self, snapshot: Mapping[str, Any], *, keep_inner: bool = False) -> None:
+        super().restore(snapshot, keep_inner=keep_inner)
+        self.inner.schedule.advance_to(self.history.step)  # a keeper has no scheduler, and leaves that step to do
+
     def _update(self, settings: Tree, means: Named) -> None:
-        if settings["max_grad_norm"] is not None and means:
-            _clip(list(means.values()), settings["max_grad_norm"])
+        if settings["max_grad_norm"] is not None:
+            scale(means.values(), clipping_factor(means.values(), settings["max_grad_norm"]))
         self.inner.set_hyperparameters(settings["groups"])
         with ExitStack() as guards:
             if self.inner.wrapped.runs_foreign_code:
@@ -56,15 +62,23 @@ class DilocoReplica(Replica):
         return self._anchor
 
     def _update(self, settings: Tree, means: Named) -> None:
-        for name, change in means.items():
-            momentum = self.outer_state[name].mul_(settings["momentum"]).add_(change)
-            self._anchor[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
+        take_outer_step(self._anchor, self.outer_state, settings, means)
 
 
-def _clip(gradients: list[torch.Tensor], max_norm: float) -> None:
-    """As `clip_grad_norm_` does."""
-    total = _norm(stack_on(gradients[0].device, map(_norm, gradients)))
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+def take_outer_step(weights: Named, momenta: Named, settings: Tree, changes: Named) -> None:
+    """It overwrites the changes."""
+    for name, change in changes.items():
+        momentum = momenta[name].mul_(settings["momentum"]).add_(change)
+        weights[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
+
+
+def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """The one that `clip_grad_norm_` applies."""
+    norms = list(map(_norm, gradients)) or [torch.zeros((), device="cpu")]
+    return (max_norm / (_norm(stack_on(norms[0].device, norms)) + 1e-6)).clamp(max=1.0)
+
+
+def scale(gradients: Collection[torch.Tensor], factor: torch.Tensor) -> None:
     factors = {device: factor.to(device) for device in {gradient.device for gradient in gradients}}
     for gradient in gradients:
         gradient.mul_(factors[gradient.device])

@@ -52,7 +52,7 @@ def test_a_snapshot_and_the_steps_since_give_the_trainers_state(swarm, wrapper, 
     for step in learner.optimizer._started[1]._recorder.journal.after(replica.history.id):
         mean = Payload(float32_zeros(replica.shared_weights), replica.buffers.room_for_means(step.plan.step.tables))
         compressor = parse_compression(compression).compressor(mean)
-        compressor.expand(CommittedStep.from_tree(step.as_tree(), lambda _, own=compressor: own.lengths()).means, mean)
+        compressor.expand(CommittedStep.from_tree(step.as_tree()).means, mean)
         with torch.no_grad():
             assert replica.apply(step, mean)
 

@@ -75,7 +75,10 @@ class Compressor(abc.ABC):
 
     @abc.abstractmethod
     def expand(self, means: Means, into: Payload) -> None:
-        """Writes the round's result. It needs only the means, so a trainer that took no part can replay them."""
+        """Writes the round's result. It needs only the means, so a trainer that took no part can replay them.
+
+        Tensors on the meta device are left out, so the result can also be taken in parts.
+        """
 
     @abc.abstractmethod
     def commit(self, means: Means, unapplied: Container[str], shrink: float) -> CompressorState | None:

@@ -96,10 +96,11 @@ class PowerSgd(Compressor):
         return state
 
     def expand(self, means: Means, into: Payload) -> None:
-        mean_u, mean_q = self._u or self._orthonormal(self._decode(means, _P)), self._zeros(_Q)
+        self._u, mean_q = self._u or self._orthonormal(self._decode(means, _P)), self._zeros(_Q)
         TensorVector([*mean_q.values(), *self._dense_part(into).values()]).write(means[_Q])
-        mean_u, mean_q = _beside(into.tensors, mean_u), _beside(into.tensors, mean_q)
-        for name in self._matrices:
+        wanted = {name: into.tensors[name].device for name in self._matrices if not into.tensors[name].is_meta}
+        mean_u, mean_q = moved(self._u, wanted), moved(mean_q, wanted)
+        for name in wanted:
             _write_product(into.tensors[name], mean_u[name], mean_q[name])
 
     def _allocate_errors(self) -> None:

@@ -51,6 +51,10 @@ class Buffers:
         return dict(sorted(shared.items()))
 
     @property
+    def frozen_and_learned(self) -> list[str]:
+        return sorted(self._slots.frozen & self.baseline.copies.keys())
+
+    @property
     def shapes(self) -> dict[str, torch.Size]:
         """As of the last step."""
         return {name: copy.shape for name, copy in self.baseline.copies.items() if name not in self._slots.frozen}

@@ -9,7 +9,7 @@ from typing import Any
 
 from averager.replica.documents import plain_copy, plain_part
 from averager.replica.inner.naming import Naming
-from averager.replica.inner.trees import opaque_in, tensors_in
+from averager.replica.trees import opaque_in, tensors_in
 
 
 class Attributes:

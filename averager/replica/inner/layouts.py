@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from averager.replica.inner.trees import tensors_in
+from averager.replica.trees import tensors_in
 
 
 def layouts_of(entry: Any, parameter: torch.Tensor) -> dict[int, list[int]]:

@@ -36,6 +36,17 @@ class InnerOptimizer:
         """What must be equal on all trainers, in words."""
         return f"{self.wrapped.name} with groups of {list(map(len, self._members))} parameters"
 
+    def recipe(self) -> list[dict[str, Any]] | None:
+        """What it takes to build each optimizer anew, unless that is code. A fused one rounds in its own way."""
+        if self.wrapped.runs_foreign_code:
+            return None
+        members = iter(self._members)
+        return [
+            {"class": type(o).__name__, "groups": [next(members) for _ in o.param_groups]}
+            | {"fused": bool(o.defaults.get("fused"))}
+            for o in self.wrapped.optimizers
+        ]
+
     def step(self, gradients: Mapping[str, torch.Tensor]) -> None:
         # Elsewhere than in SparseAdam, a sparse gradient would make momentum sparse too.
         gradients = {name: _sparse(g) if name in self._sparse else g.to_dense() for name, g in gradients.items()}
@@ -104,8 +115,8 @@ class InnerOptimizer:
             return further if any(map(any, further)) else []
         return []
 
-    def snapshot(self) -> dict[str, Any]:
-        parts = plain_copy(self.read_states())
+    def snapshot(self, *, copy: bool = True) -> dict[str, Any]:
+        parts = plain_copy(self.read_states()) if copy else self.read_states()
         # The first release knows only the outermost state of each parameter, and looks for it under "state".
         states = [part["state"] or {} for part in parts[: len(self.wrapped.optimizers)]]
         by_name = {
@@ -142,7 +153,8 @@ class InnerOptimizer:
             state.check(part, self._naming({}))
         for layouts in snapshot.get("layouts", {}).values():
             check_layouts(layouts)
-        self.schedule.check(snapshot["scheduler"], snapshot["scheduled"])
+        for schedule in _schedules_in(snapshot):
+            self.schedule.check(*schedule)
 
     def restore(self, snapshot: Mapping[str, Any], saved_dtypes: Mapping[str, torch.dtype]) -> None:
         """`saved_dtypes` are those of the snapshot's weights."""
@@ -150,7 +162,8 @@ class InnerOptimizer:
             self._naming(saved_dtypes),
             list(zip(self.wrapped.states, self._states_in(snapshot), strict=True)),
         )
-        self.schedule.restore(snapshot["scheduler"], snapshot["scheduled"])  # first, since it may set learning rates
+        for schedule in _schedules_in(snapshot):  # first, since it may set learning rates
+            self.schedule.restore(*schedule)
         with self._keeping_containers(), self._weights.at_full_precision({}):
             for part, saved in parts:
                 part.write_entries(saved["entries"], naming)
@@ -193,6 +206,12 @@ class InnerOptimizer:
 
     def _naming(self, saved_dtypes: Mapping[str, torch.dtype]) -> Naming:
         return Naming(self._weights, self.wrapped.parameter_ids, saved_dtypes)
+
+
+def _schedules_in(snapshot: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """A keeper has only a position of its own, and passes on the last state that a trainer gave it."""
+    parts = [snapshot["earlier"], snapshot] if "earlier" in snapshot else [snapshot]
+    return [(part["scheduler"], part["scheduled"]) for part in parts]
 
 
 def _sparse(gradient: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from averager.replica.documents import plain_part
-from averager.replica.inner.trees import objects_in
+from averager.replica.trees import objects_in
 
 logger = logging.getLogger("averager")
 

@@ -19,7 +19,7 @@ from averager.errors import ConfigError
 from averager.replica.documents import NotPlain
 from averager.replica.inner.attributes import Attributes
 from averager.replica.inner.naming import Naming
-from averager.replica.inner.trees import leaves, objects_in, tensors_in
+from averager.replica.trees import leaves, objects_in, tensors_in
 
 # Not synchronised: these only select an implementation, or name parameters.
 LOCAL_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from averager.errors import ConfigError
 from averager.replica.inner.schedule import Schedule
 from averager.replica.inner.state import OptimizerState
-from averager.replica.inner.trees import optimizers_in
+from averager.replica.trees import optimizers_in
 
 
 class WrappedOptimizers:
@@ -44,7 +44,7 @@ class WrappedOptimizers:
 
     @property
     def is_from_torch(self) -> bool:
-        return all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers)
+        return all(type(optimizer).__module__.split(".")[:2] == ["torch", "optim"] for optimizer in self.optimizers)
 
     @property
     def multiplies_matrices(self) -> bool:

@@ -1,0 +1,160 @@
+"""Applying a journal's steps to a snapshot, without the model's code. Nothing that was received is ever executed.
+
+A snapshot's *recipe* says what else that takes: PowerSGD's rank, which buffers are frozen parameters, and how to build
+the inner optimizers if they are torch's own.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from averager.compression.chunks import Encoded
+from averager.compression.compressors.base import Named, Payload
+from averager.compression.setting import Compression
+from averager.replica.buffers import Buffers
+from averager.replica.buffers.slots import Slots
+from averager.replica.histories import ancestry_of, extended, history_as_tree, history_from_tree
+from averager.replica.inner import InnerOptimizer, WrappedOptimizers
+from averager.replica.local_state import iterates_in
+from averager.replica.replica import Tree
+from averager.replica.sketch import sketch
+from averager.replica.steps import CommittedStep
+from averager.replica.updates import clipping_factor, scale, take_outer_step
+from averager.replica.weights import Weights
+from averager.wire.history import history_after
+from averager.wire.step_metadata import DRIFT, LARGEST_DRIFT, distance
+from averager.wire.vector import padded
+
+_OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
+_CLASSES = {name: getattr(torch.optim, name) for name in _OPTIMIZERS.split() if hasattr(torch.optim, name)}
+_PARTS = 16  # in which a mean is expanded, to save memory
+_SMALLEST_PART = 2**20  # values
+
+
+def is_foldable(snapshot: Mapping[str, Any]) -> bool:
+    return "recipe" in snapshot and (bool(snapshot["outer"]) or _has_known_optimizers(snapshot))
+
+
+class Folding:
+    """It works in the snapshot's own tensors."""
+
+    def __init__(self, snapshot: Tree) -> None:
+        self.history = history_from_tree(snapshot["history"])
+        self.has_drifted = bool(snapshot.get("drifted"))
+        self._snapshot, self._weights, recipe = snapshot, snapshot["weights"], snapshot["recipe"]
+        self._ancestry, self._rank = ancestry_of(snapshot), recipe["rank"]
+        self._buffers = Buffers(_StoredSlots(snapshot["buffers"], recipe["frozen"]))
+        self._buffers.restore(snapshot["buffers"], snapshot["learned"])
+        self._inner = None if snapshot["outer"] else _build_optimizers(snapshot)
+        self._iterates = iterates_in(snapshot) if snapshot["outer"] else []
+        self._scratch = torch.empty(0, dtype=torch.float32)
+        self._largest_gap = LARGEST_DRIFT if self._inner and self._inner.wrapped.multiplies_matrices else DRIFT
+
+    @torch.no_grad()
+    def apply(self, step: CommittedStep) -> None:
+        metadata, places = step.metadata, {name: weight.to("meta") for name, weight in self._weights.items()}
+        mean = Payload(places, self._buffers.room_for_means(step.plan.step.tables))
+        compressor = Compression(step.plan.result_dtype, self._rank).compressor(mean)
+        unused = mean.names_in(step.plan.step.unused)
+        step.require_lengths(compressor.lengths())
+        if metadata.sketch and math.isfinite(metadata.sketch[0]):
+            self.has_drifted |= not distance(metadata.sketch, sketch(self._weights.values())) <= self._largest_gap
+        compressor.expand(step.means, mean)
+        self._buffers.apply(mean.exact, unused, metadata.counters)
+
+        def expand_in_parts() -> Iterator[Named]:
+            for names in _parts_of(self._weights, without=unused):
+                part = self._room_for({name: places[name] for name in names})
+                means = step.means if self._rank else [_chunks_of(part, places, step.means[0])]
+                compressor.expand(means, Payload({**places, **part}, mean.exact))
+                yield part
+
+        self._update(metadata.settings, expand_in_parts)
+        self.history = history_after(step.plan, self.history)
+        self._ancestry = extended(self._ancestry, self.history)
+
+    def snapshot(self) -> Tree:
+        snapshot: Tree = self._snapshot | {"history": history_as_tree(self.history), "ancestry": self._ancestry}
+        snapshot |= {"buffers": self._buffers.as_of_last_step, "learned": sorted(self._buffers.baseline.learned)}
+        snapshot["drifted"] = self.has_drifted
+        for iterate, weight in self._iterates:
+            iterate.copy_(weight)
+        if self._inner:
+            before = self._snapshot["inner"]
+            earlier = before.get("earlier") or {key: before[key] for key in ("scheduler", "scheduled")}
+            # The hyper-parameters are those that the last step used, so a scheduler still has that step to take.
+            schedule = {"scheduled": self.history.step - 1, "earlier": earlier}
+            snapshot["inner"] = self._inner.snapshot(copy=False) | schedule
+        return snapshot
+
+    def _room_for(self, places: Named) -> Named:
+        """Always in the same memory. New tensors for each part would cost page faults, and fragment the heap."""
+        lengths = [padded(place.numel()) for place in places.values()]
+        rooms = zip(places.items(), torch.split(self._scratch.resize_(sum(lengths)), lengths), strict=True)
+        return {name: room[: place.numel()].view(place.shape) for (name, place), room in rooms}
+
+    def _update(self, settings: Tree, parts: Callable[[], Iterator[Named]]) -> None:
+        if self._inner is None:
+            for part in parts():
+                take_outer_step(self._weights, self._snapshot["outer"], settings, part)
+            return
+        self._inner.set_hyperparameters(settings["groups"])
+        max_norm, gradients = settings["max_grad_norm"], (gradient for part in parts() for gradient in part.values())
+        factor = None if max_norm is None else clipping_factor(gradients, max_norm)
+        for part in parts():
+            if factor is not None:
+                scale(part.values(), factor)
+            self._inner.step(part)
+
+
+class _StoredSlots(Slots):
+    def __init__(self, buffers: Named, frozen: list[str]) -> None:
+        self._buffers, self.frozen = dict(sorted(buffers.items())), frozenset(frozen)
+
+    def read(self) -> dict[str, torch.Tensor]:
+        return dict(self._buffers)
+
+    def names(self) -> set[str]:
+        return set(self._buffers)
+
+    def reshape(self, like: Named) -> None:
+        self._buffers |= {name: torch.zeros_like(like[name]) for name in like.keys() & self._buffers.keys()}
+
+
+def _has_known_optimizers(snapshot: Mapping[str, Any]) -> bool:
+    optimizers = snapshot.get("recipe", {}).get("optimizers")
+    return bool(optimizers) and all(recipe["class"] in _CLASSES for recipe in optimizers)
+
+
+def _build_optimizers(snapshot: Tree) -> InnerOptimizer:
+    parameters = {name: torch.nn.Parameter(weight) for name, weight in snapshot["weights"].items()}
+    optimizers = []
+    for recipe in snapshot["recipe"]["optimizers"]:
+        groups = [{"params": [parameters[name] for name in names]} for names in recipe["groups"]]
+        optimizers.append(_CLASSES[recipe["class"]](groups, **{"fused": True} if recipe["fused"] else {}))
+    inner = InnerOptimizer(WrappedOptimizers(optimizers, []), Weights(parameters))
+    inner.restore(snapshot["inner"], {})
+    return inner
+
+
+def _chunks_of(part: Named, weights: Named, chunks: Sequence[Encoded]) -> list[Encoded]:
+    """Of a dense mean. Going through all chunks for each part would take as long as the rest of a fold."""
+    bounds = itertools.pairwise(itertools.accumulate((padded(w.numel()) for w in weights.values()), initial=0))
+    spans = [span for name, span in zip(weights, bounds, strict=True) if name in part]
+    return [chunk for chunk in chunks if chunk.stop > spans[0][0] and chunk.offset < spans[-1][1]]
+
+
+def _parts_of(weights: Named, without: Container[str]) -> Iterator[list[str]]:
+    limit = max(sum(weight.numel() for weight in weights.values()) / _PARTS, _SMALLEST_PART)
+    names, values = list[str](), 0
+    for name in (name for name in weights if name not in without):
+        if names and values + weights[name].numel() > limit:
+            yield names
+            names, values = [], 0
+        names.append(name)
+        values += weights[name].numel()
+    if names:
+        yield names
