@@ -1,6 +1,8 @@
 import logging
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,6 +47,23 @@ def dead_address():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+@pytest.fixture
+def launch():
+    """Starts the `averager` command, with keywords as its extra variables. Whatever still runs is killed at the end."""
+    processes = []
+
+    def launch(*arguments, **variables):
+        command, environment = [sys.executable, "-m", "averager", *arguments], {**os.environ, **variables}
+        pipe = subprocess.PIPE
+        processes.append(subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, encoding="utf-8"))
+        return processes[-1]
+
+    yield launch
+    for process in processes:
+        with process:
+            process.kill()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -3,15 +3,18 @@
 import asyncio
 import concurrent.futures
 import functools
+import shutil
 import socket
+import tempfile
 import threading
 import time
+from contextlib import AsyncExitStack
 
 import pytest
 import torch
 
-from averager.config.settings import PeerSettings
-from averager.peer.peer import Peer
+from averager.config.settings import ServeSettings
+from averager.keeper import serving
 from averager_client import Averager, PeerError, RoundTimeout
 from averager_client._link import background
 
@@ -68,13 +71,17 @@ class Swarm:
 
 class Server:
     def __init__(self, **settings):
-        self._peer = on_peer_loop(Peer.start(PeerSettings.of(**{"name": "server", "standalone": True, **settings})))
+        self._open = AsyncExitStack()
+        own = {"name": "server", "listen": "127.0.0.1:0"}
+        if "state_dir" not in settings:
+            own["state_dir"] = folder = tempfile.mkdtemp()
+            self._open.callback(shutil.rmtree, folder)
+        settings = ServeSettings.of(**own | settings)
+        self._peer, self.keepers = on_peer_loop(self._open.enter_async_context(serving(settings)))
         self.address = self._peer.address
 
     def close(self):
-        if peer := self._peer:
-            self._peer = None
-            on_peer_loop(peer.close())
+        on_peer_loop(self._open.aclose())
 
 
 def _is_open(averager):

@@ -10,20 +10,24 @@ from typing import Annotated
 
 import typer
 
-from averager import __version__
+from averager import __version__, limits
 from averager.config.address import parse_destination
 from averager.config.secret import secret_from
 from averager.config.settings import OPTIONS
 from averager.config.sources import flag_of, serve_settings, variable_warnings
+from averager.config.values import parse_count, parse_name, parse_path
 from averager.errors import AveragerError, ConfigError
 from averager.text import printable
 
 # Typer's own tracebacks would print local variables, the secret among them.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+run_app = typer.Typer(no_args_is_help=True, help="Steer a run. These need the swarm's secret.")
+app.add_typer(run_app, name="run")
 
 
 AnyPeer = Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.")]
 SecretFile = Annotated[str | None, typer.Option(metavar="FILE", help=OPTIONS["secret_file"].description)]
+Run = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name.")]
 
 
 def main() -> None:
@@ -122,3 +126,41 @@ def status(
     for warning in variable_warnings():
         typer.echo(printable(warning), err=True)
     show_status(parse_destination(address, "ADDR"), secret_from(secret_file), as_json=as_json, watch=watch)
+
+
+@app.command()
+def pull(
+    address: AnyPeer,
+    run: Run = "default",
+    output: Annotated[str, typer.Option(metavar="FILE", help="The file to write.")] = "model.safetensors",
+    secret_file: SecretFile = None,
+) -> None:
+    """Download a run's weights and buffers, from a keeper or a trainer, ready for load_state_dict."""
+    where, name, path = parse_destination(address, "ADDR"), parse_name(run, "--run"), parse_path(output, "--output")
+    secret = secret_from(secret_file)
+
+    from averager.cli.pull_command import pull_model
+
+    pull_model(where, name, path, secret)
+
+
+@run_app.command()
+def reset(address: AnyPeer, run: Run, secret_file: SecretFile = None) -> None:
+    """End a run's history, so that it starts anew. Its keepers move what they hold aside."""
+    from averager.cli.run_commands import go_back
+
+    go_back(parse_destination(address, "ADDR"), parse_name(run, "--run"), None, secret_from(secret_file))
+
+
+@run_app.command()
+def rollback(
+    address: AnyPeer,
+    run: Run,
+    step: Annotated[int, typer.Option(metavar="N", help="One that a keeper holds. `averager status` lists them.")],
+    secret_file: SecretFile = None,
+) -> None:
+    """Take a kept run and all its trainers back to an earlier step."""
+    from averager.cli.run_commands import go_back
+
+    step = parse_count(step, "--step", limits.COUNT)
+    go_back(parse_destination(address, "ADDR"), parse_name(run, "--run"), step, secret_from(secret_file))

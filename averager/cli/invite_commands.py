@@ -6,11 +6,12 @@ import re
 import sys
 
 from averager import limits
-from averager.cli.status_command import TIMEOUT_SECONDS, fetch_report, require_answer
+from averager.cli.spreading import require_saved, spread
+from averager.cli.status_command import fetch_status
 from averager.config.address import Address
 from averager.errors import ConfigError, PeerError
 from averager.identity import fold, invite_of, is_invite, new_id
-from averager.monitor.report import StatusReport
+from averager.monitor.report import StatusReport, read_status
 from averager.security.access import authority_of
 from averager.security.credentials import NEVER
 from averager.security.invites import write_invite
@@ -18,14 +19,12 @@ from averager.tasks import new_event_loop
 from averager.text import count_of, suggest
 from averager.transport.dialer import Dialer
 from averager.wire import pb
-from averager.wire.greetings import GreetingResult, bare_greeting, describe
+from averager.wire.greetings import bare_greeting
 
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)")
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 7 * 86_400}
 _UNIT_ALIASES = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
 _LONGEST_DAYS = 36_500
-_TOLD_AT_ONCE = 32
-_LONGEST_REASON = 400
 
 
 def print_invite(name: str, expires: str | None, secret: str | None) -> None:
@@ -44,7 +43,8 @@ def revoke_invite(name: str, address: Address, secret: str | None) -> None:
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         before, answers = runner.run(_spread(Dialer(authority.holder(new_id())), str(address), revocation))
     print(f"Revoked {revocation.name!r}. {_effect_on(before, revocation.name)}")
-    _require_saved(revocation.name, answers)
+    # The volunteer's own servers leave the swarm, so what they keep does not matter.
+    require_saved("revocation", [a for a in answers if fold(invite_of(a.peer.id)) != revocation.name])
 
 
 def _effect_on(report: StatusReport, name: str) -> str:
@@ -56,44 +56,13 @@ def _effect_on(report: StatusReport, name: str) -> str:
 
 
 async def _spread(dialer: Dialer, address: str, revocation: pb.Revocation) -> tuple[StatusReport, list[pb.Greeting]]:
-    """Returns the status before it, and the answers of the peers that took it.
-
-    Peers pass it on through their leader, but that may be the very volunteer. So each one is told directly too.
-    """
-    report, greeting, turn = await fetch_report(dialer, address), bare_greeting(), asyncio.Semaphore(_TOLD_AT_ONCE)
+    """Returns the status before it, and the answers of the peers that took it."""
+    status, greeting = await fetch_status(dialer, address), bare_greeting()
     greeting.revocations.append(revocation)
-
-    async def tell(address: str) -> GreetingResult:
-        async with turn:
-            return await dialer.greet(address, greeting, TIMEOUT_SECONDS / 4)
-
-    first = require_answer(await dialer.greet(address, greeting, TIMEOUT_SECONDS), address)
-    others = [
-        peer.address for peer in report.peers if peer.address and not peer.outbound_only and peer.id != first.peer.id
-    ]
-    answers = [first, *await asyncio.gather(*map(tell, others))]
-    taken = [
-        answer
-        for answer in answers
-        if isinstance(answer, pb.Greeting) and any(known.name == revocation.name for known in answer.revocations)
-    ]
-    if not taken:
+    answers = await spread(dialer, address, status, greeting)
+    if not (taken := [a for a in answers if any(known.name == revocation.name for known in a.revocations)]):
         raise PeerError(f"No peer took the revocation. A swarm keeps {limits.REVOCATIONS:,}: change its secret.")
-    return report, taken
-
-
-def _require_saved(name: str, answers: list[pb.Greeting]) -> None:
-    """The volunteer's own servers leave the swarm, so what they keep does not matter."""
-    failures = [
-        f"{describe(answer.peer)} {answer.unsaved_reason[:_LONGEST_REASON]}"
-        for answer in answers
-        if answer.unsaved_reason and fold(invite_of(answer.peer.id)) != name
-    ]
-    if failures:
-        raise PeerError(
-            f"The revocation holds only until a restart: {'; '.join(failures)}. "
-            "Fix that or set another --state-dir, and run this command again."
-        )
+    return read_status(status), taken
 
 
 def parse_invite_name(text: str) -> str:

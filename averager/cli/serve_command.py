@@ -15,6 +15,7 @@ from averager.monitor.hosts import HostCheck
 from averager.monitor.site import monitoring
 from averager.security.access import invite_in
 from averager.tasks import new_event_loop
+from averager.text import printable
 from averager.transport.interfaces import bind
 
 logger = logging.getLogger("averager")
@@ -38,12 +39,14 @@ async def _serve(settings: ServeSettings) -> None:
 
         import torch
 
-        from averager.peer.peer import Peer
+        from averager.keeper import serving
 
         torch.set_num_threads(1)  # a chunk is too small for more threads, and trainers on this machine need the cores
-        peer = await Peer.start(settings)
-        stack.push_async_callback(peer.close)
+        peer, keepers = await stack.enter_async_context(serving(settings))
         lines = banner(str(peer.listening), peer.address, secured=settings.secret is not None)
+        for keeper in keepers:
+            step, folder = keeper.store.contents.head.step, printable(str(keeper.store.folder))
+            lines.append(f"Keeping run {keeper.run!r}, {f'at step {step:,}' if step else 'still empty'}, in {folder}")
         if listener and settings.http:
             address = Address(*listener.getsockname()[:2])
             lines.append(f"Dashboard: {_url_of(address)}")

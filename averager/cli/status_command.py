@@ -52,10 +52,14 @@ def show_status(address: Address, secret: str | None, *, as_json: bool, watch: b
 
 
 async def fetch_report(dialer: Dialer, address: str) -> StatusReport:
+    return read_status(await fetch_status(dialer, address))
+
+
+async def fetch_status(dialer: Dialer, address: str) -> pb.Status:
     answer = require_answer(await dialer.greet(address, None, TIMEOUT_SECONDS), address)
     try:
         async with dialer.channel(address, answer.peer.id) as channel:
-            return read_status(await ask_status(channel, TIMEOUT_SECONDS))
+            return await ask_status(channel, TIMEOUT_SECONDS)
     except StreamClosed as error:
         raise PeerError(f"The peer at {address} answered, but gave no status: {error}.") from None
 

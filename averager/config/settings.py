@@ -16,7 +16,15 @@ from averager.config import values
 from averager.config.address import Address, parse_address, parse_advertised, parse_hosts, parse_join
 from averager.config.memory import usable_memory_bytes
 from averager.config.secret import parse_secret
-from averager.config.values import parse_choice, parse_name, parse_number, parse_path, parse_size, parse_switch
+from averager.config.values import (
+    parse_choice,
+    parse_name,
+    parse_names,
+    parse_number,
+    parse_path,
+    parse_size,
+    parse_switch,
+)
 from averager.errors import ConfigError
 
 DEFAULT_SILENCE_SECONDS = 5.0
@@ -58,7 +66,7 @@ class PeerSettings(BaseModel, frozen=True, extra="forbid"):
         "For tensors, such as 8GB. By default half the machine's, or the container's.",
         default=usable_memory_bytes() / 2,
     )
-    state_dir: FilePath = option("DIR", "Where revocations are kept across restarts.")
+    state_dir: FilePath = option("DIR", "Where kept runs and revocations are stored.")
     insecure: Switch = option("", "Go beyond loopback without a secret.", default=False)
     outbound_only: Switch = False
     standalone: bool = False
@@ -99,6 +107,9 @@ class PeerSettings(BaseModel, frozen=True, extra="forbid"):
 class ServeSettings(PeerSettings, frozen=True):
     """What a standalone peer has besides."""
 
+    keep: Annotated[tuple[str, ...], parsed_by(parse_names, limits.KEEPERS_A_PEER)] = option(
+        "RUN", "Hold this run's model under --state-dir, while trainers come and go. May be repeated.", default=()
+    )
     http: Annotated[Address | None, parsed_by(parse_address, DEFAULT_HTTP_PORT)] = option(
         "HOST:PORT", "Serve the dashboard, /metrics and /healthz here."
     )

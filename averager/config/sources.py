@@ -22,6 +22,8 @@ def serve_settings(config: str | None, **flags: object) -> ServeSettings:
     config = config or variable("AVERAGER_CONFIG")
     from_file = _read_file(Path(config)) if config else {}
     from_variables = without_none({name: variable(VARIABLES[name]) for name in OPTIONS if name != "secret_file"})
+    if "keep" in from_variables:  # elsewhere a comma may be part of a run's name
+        from_variables["keep"] = [run for run in str(from_variables["keep"]).split(",") if run.strip()]
     # Each source is checked by itself, so that an error can name it.
     ServeSettings.parse(from_variables, VARIABLES.get)
     ServeSettings.parse(flags, flag_of)

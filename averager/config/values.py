@@ -26,6 +26,14 @@ def parse_name(name: object, what: str, *, may_be_empty: bool = False) -> str:
     return name
 
 
+def parse_names(names: object, what: str, most: int) -> tuple[str, ...]:
+    """One name, or a list."""
+    parsed = dict.fromkeys(parse_name(name, what) for name in (names if isinstance(names, list | tuple) else [names]))
+    if len(parsed) > most:
+        raise ConfigError(f"{what} may have {most} names, found {len(parsed)}.")
+    return tuple(parsed)
+
+
 def parse_number(value: object, what: str, least: float, most: float = math.inf) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
@@ -54,9 +62,9 @@ def parse_size(value: object, what: str) -> float:
 
 
 def parse_path(text: object, what: str) -> Path:
-    if not isinstance(text, str | Path) or not str(text).strip() or "\0" in str(text):
+    if not isinstance(text, str | os.PathLike) or not (path := os.fsdecode(text).strip()) or "\0" in path:
         raise ConfigError(f"{what} must be a path.")
-    return Path(os.path.expanduser(str(text).strip()))
+    return Path(os.path.expanduser(path))
 
 
 def variable(name: str) -> str | None:

@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import signal
@@ -8,9 +9,12 @@ import pytest
 from averager.cli.status_command import fetch_report
 from averager.errors import AuthError, PeerError
 from averager.security.access import credentials_for
+from averager.store import Store
 from averager.transport import dialer
 from averager.wire import greetings, pb
-from tests.support import SECRET, free_address, on_peer_loop
+from tests.client.optim.learners import train
+from tests.keeper.scenes import RUN, keeping, leave, pair, wait_until_kept
+from tests.support import SECRET, free_address, on_peer_loop, wait_until
 
 
 def ask(address, secret=None):
@@ -29,6 +33,42 @@ def test_json_from_any_peer_is_what_a_trainer_sees_and_needs_no_torch(launch, sw
     assert [peer["address"] for peer in printed["peers"] if peer["id"] == printed["asked"]] == [second.address]
     assert {trainer["name"] for trainer in printed["runs"]["default"]["trainers"]} == {"trainer0", "trainer1"}
     assert set(re.findall(r"\| +(torch|grpc)$", imports, re.MULTILINE)) == {"grpc"}
+
+
+def test_a_kept_run_is_shown_after_its_trainers_have_left(launch, swarm, tmp_path):
+    server = keeping(swarm, tmp_path, name="hub")
+    learners = pair(swarm, server)
+    train(learners, 1)
+    wait_until_kept(server, 1)
+    train(learners, 2)
+    leave(*learners)
+
+    def is_only_kept():
+        run = ask(server.address).runs[RUN]
+        return not run.trainers and run.kept_step == 3
+
+    wait_until(is_only_kept, "the leader knows that the keeper alone has step 3")
+    output, errors = launch("status", server.address).communicate()
+
+    assert errors == ""
+    assert "Run default: kept at step 3, no trainers now" in output
+    assert re.search(r"^hub +default +3 +0 +[\d.]+ kB +1 to 3 *$", output, re.MULTILINE)
+
+
+def test_a_trainer_sees_that_the_keeper_is_stuck(swarm, tmp_path, monkeypatch):
+    def disk_is_full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Store, "add_snapshot", disk_is_full)
+    learners = pair(swarm, keeping(swarm, tmp_path))
+    train(learners, 1)
+
+    def stuck_keepers():
+        return [keeper for keeper in learners[0].averager.status()["runs"][RUN]["keepers"] if keeper["trouble"]]
+
+    (keeper,) = wait_until(stuck_keepers, "the status has the keeper's trouble")
+    assert "No space left on device" in keeper["trouble"]
+    assert (keeper["saved_step"], keeper["at_head"], keeper["restorable"]) == (0, False, [])
 
 
 def test_the_table_survives_a_name_outside_the_terminals_encoding(launch, swarm):

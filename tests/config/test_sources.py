@@ -49,6 +49,16 @@ def test_the_dashboards_names_come_from_any_source(config, monkeypatch):
         serve_settings(path, http_allow_host=["https://lab.example/"])
 
 
+def test_the_kept_runs_come_from_any_source(config, monkeypatch):
+    assert serve_settings(config('keep = "a, b"')).keep == ("a, b",)
+    path = config('keep = ["a", "b", "a"]')
+    assert serve_settings(path).keep == ("a", "b")
+    monkeypatch.setenv("AVERAGER_KEEP", "c, d,")
+    assert serve_settings(path).keep == ("c", "d")
+    with pytest.raises(ConfigError, match=r"^--keep.* may have 16 names, found 17"):
+        serve_settings(path, keep=list("abcdefghijklmnopq"))
+
+
 def test_a_false_variable_turns_off_the_files_insecure(config, monkeypatch):
     path = config('listen = "0.0.0.0"\ninsecure = true')
     assert serve_settings(path).secret is None

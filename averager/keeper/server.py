@@ -1,0 +1,31 @@
+"""A standalone peer together with its keepers."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from averager.config.settings import ServeSettings
+from averager.keeper.keeper import Keeper
+from averager.peer.peer import Peer
+from averager.store import Store
+from averager.store.budget import KEEPERS_PERIODS
+
+
+@asynccontextmanager
+async def serving(settings: ServeSettings) -> AsyncIterator[tuple[Peer, list[Keeper]]]:
+    """The stores are opened first, so that no trainer finds a kept run without its keeper."""
+    async with AsyncExitStack() as stack:
+        stores, keepers = dict[str, Store](), list[Keeper]()
+        for run in settings.keep:
+            assert settings.state_dir is not None
+            stores[run] = await asyncio.to_thread(Store, settings.state_dir / "runs", run, KEEPERS_PERIODS)
+            stack.callback(stores[run].close)
+
+        def attach_keepers(peer: Peer) -> None:
+            for run, store in stores.items():
+                keepers.append(Keeper(peer, run, store, settings.memory))
+                stack.push_async_callback(keepers[-1].close)
+
+        peer = await Peer.start(settings, attach_keepers)
+        stack.push_async_callback(peer.close)
+        yield peer, keepers
