@@ -111,7 +111,7 @@ def test_a_donor_whose_background_task_fails_leaves_with_the_cause_and_another_s
     donors = [alone(any_swarm), alone(any_swarm)]
     train(donors, 2)
     newcomer = Learner(any_swarm.trainer(min_trainers=1), mlp(seed=1))
-    sabotage.once(donor, "_keep_alive")
+    sabotage.once(donor, "keep_alive")
 
     newcomer.optimizer.sync()
 

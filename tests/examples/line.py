@@ -21,10 +21,12 @@ class Line(torch.nn.Module):
         return {"loss": loss}
 
 
-def gathering(model, averager):
+def gathering(model, averager, **options):
     inner = torch.optim.SGD(model.parameters(), lr=0.1)
     halving = torch.optim.lr_scheduler.ExponentialLR(inner, 0.5)
-    return SwarmOptimizer(model, inner, averager, batch_size=1, target_batch_size=BATCHES_A_STEP, scheduler=halving)
+    return SwarmOptimizer(
+        model, inner, averager, batch_size=1, target_batch_size=BATCHES_A_STEP, scheduler=halving, **options
+    )
 
 
 def plain_gathering(model, averager, **options):

@@ -1,3 +1,4 @@
+import functools
 from statistics import fmean
 
 import pytest
@@ -46,6 +47,17 @@ def test_it_ends_logs_and_saves_by_swarm_steps(make_trainer, wrap, accumulated):
     assert (output.global_step, len(losses), saves.steps) == (4, 2 * half, [2, 4])
     assert logged(trainer, "loss") == pytest.approx({2: fmean(losses[:half]), 4: fmean(losses[half:])})
     assert output.training_loss == output.metrics["train_loss"] == pytest.approx(fmean(losses))
+
+
+def test_it_goes_on_from_a_checkpoint_dir(make_trainer, tmp_path):
+    wrap = functools.partial(gathering, checkpoint_dir=tmp_path / "own")
+    make_trainer(wrap, max_steps=2).train()
+
+    trainer = make_trainer(wrap, logging_steps=1)  # the newer optimizer closes the older one's folder
+    trainer.train()
+
+    assert logged(trainer, "learning_rate")[4] == pytest.approx(0.0125)
+    assert (trainer.state.global_step, len(trainer.model.losses)) == (4, 2 * BATCHES_A_STEP)
 
 
 def test_the_schedule_follows_swarm_steps(make_trainer):

@@ -108,3 +108,13 @@ def test_a_scheduler_that_lightning_would_step_is_refused(averager, tmp_path):
 
     with pytest.raises(ConfigError, match="as scheduler="):
         fit(configure, tmp_path)
+
+
+def test_it_goes_on_from_a_checkpoint_dir(averager, tmp_path):
+    def configure(module):
+        return gathering(module, averager, checkpoint_dir=tmp_path / "own")
+
+    fit(configure, tmp_path / "first", max_steps=2)
+    trainer, module = fit(configure, tmp_path / "second")
+
+    assert (trainer.global_step, len(module.line.losses)) == (4, 2 * BATCHES_A_STEP)

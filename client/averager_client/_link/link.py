@@ -11,7 +11,7 @@ from averager.compression.chunks import Mean
 from averager.compression.vectors import Source
 from averager.config.address import Address
 from averager.config.settings import PeerSettings
-from averager.errors import AveragerError, PeerError, report_crash
+from averager.errors import AveragerError, PeerError, RunEnded, report_crash
 from averager.peer.attachment import LINGER_SECONDS, LocalAttachment, error_for
 from averager.peer.peer import Peer
 from averager.security.access import credentials_for
@@ -106,7 +106,7 @@ class PeerLink:
         status = deadline.run(self._attachment.publish(training, confirm=confirm), lambda: self.reason(key))
         self.require_open()  # a link that closed meanwhile gives an empty status, which looks like the head's
         if confirm and status.refusal:
-            raise PeerError(status.refusal)
+            raise (RunEnded if status.has_ended else PeerError)(status.refusal)
         return status
 
     def request_state(self, request: pb.StateRequest) -> Pipe:

@@ -25,7 +25,7 @@ from averager.transport.receiving import receive_values
 from averager.transport.streams import CRASHED, Call, StreamClosed, ask_status, unary
 from averager.wire import pb
 from averager.wire.checks import M, check_plan
-from averager.wire.features import ACKNOWLEDGE, lack_of, needed_by
+from averager.wire.features import ACKNOWLEDGE, WAITING_ALONE, lack_of, needed_by
 from averager.wire.history import advance_training
 from averager.wire.manifests import paginate
 from averager.wire.phases import is_last
@@ -148,6 +148,8 @@ class RemoteAttachment:
         await self._connection.leave(clean=clean)
 
     async def _publish_once(self, session: Session, training: pb.Training, *, confirm: bool) -> pb.HeadStatus | None:
+        if training.waits_when_alone and (reason := lack_of({WAITING_ALONE}, self._connection.peer)):
+            raise PeerError(reason)
         publication = pb.Publication(trainer=self.trainer.id, training=training, confirm=confirm)
         if status := await _ask_once(session, "Publish", publication, pb.HeadStatus):
             self._published_serial = publication.training.serial

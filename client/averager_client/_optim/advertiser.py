@@ -6,27 +6,34 @@ from averager.compression.compressors.base import Named
 from averager.wire import pb
 from averager.wire.manifests import digest_of
 from averager_client._link.waiting import Deadline
+from averager_client._optim.losses import Losses
 from averager_client._optim.work import Work
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 
 
 class Advertiser:
-    def __init__(self, trainer: TrainerContext, work: Work, terms: str, target: int) -> None:
-        self.terms = terms
+    def __init__(self, trainer: TrainerContext, work: Work, terms: str, constants: pb.Training, losses: Losses) -> None:
+        """`constants` holds what is the same in each of its advertisements."""
+        self.terms, self._constants, self._losses = terms, constants, losses
+        self.has_met_keeper = False
         self.returning = False  # it has nearly caught up, so the next step should wait for it
-        self._trainer, self._work, self._replica, self._target = trainer, work, work.replica, target
+        self._trainer, self._work, self._replica = trainer, work, work.replica
         self.lineage = self.lineage_with(work.replica.buffers.statistics())
 
-    def publish(self, *, confirm: bool) -> pb.HeadStatus:
+    def publish(self, *, confirm: bool, deadline: Deadline | None = None) -> pb.HeadStatus:
         """With `confirm` it waits for the answer to this advertisement, and otherwise returns the last one."""
         trainer, history = self._trainer, self._replica.history
         if not history.step:  # the first forward pass may have sized some buffers
             self.update_lineage()
         training = pb.Training(serial=next(trainer.serials), lineage=self.lineage, history=history)
-        training.accumulated, training.target_batch_size = self._work.samples, self._target
-        training.returning = self.returning
+        training.accumulated, training.returning = self._work.samples, self.returning
+        training.MergeFrom(self._constants)
         self.show_step()
-        status = trainer.link.publish(training, OPTIMIZER_KEY, Deadline(trainer.timeout_seconds), confirm=confirm)
+        status = trainer.link.publish(
+            training, OPTIMIZER_KEY, deadline or Deadline(trainer.timeout_seconds), confirm=confirm
+        )
+        self.has_met_keeper |= status.has_keeper
+        self._losses.on_status(status)
         self._work.expected_tables.update(status.tables)
         return status
 

@@ -1,6 +1,7 @@
 """Checks of what a script passes to the two optimizers."""
 
 import numbers
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from averager.replica.inner import WrappedOptimizers
 
 Optimizers = Optimizer | Sequence[Optimizer]
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
+Folder = str | os.PathLike[str] | None
 
 LARGEST_BATCH = 2**40
 

@@ -7,6 +7,7 @@ from averager.compression.compressors.base import shapes_of
 from averager.errors import MismatchError
 from averager.replica.documents import plain_copy
 from averager.replica.replica import Tree
+from averager.wire.history import origin_of, revised
 from averager.wire.manifests import require_same_model
 from averager_client._optim.state.names import with_plain_names
 from averager_client._optim.work import Work
@@ -29,6 +30,19 @@ def save(kind: str, work: Work, key: KeyState, rank: int, *, is_evaluating: bool
             "own": work.save(),
             "compressor": save_states(rank, {OPTIMIZER_KEY: key}),
         }
+
+
+def from_snapshot(snapshot: Tree, kind: str, rank: int) -> Tree:
+    """The checkpoint of a trainer that has this replica, and no work of its own."""
+    own = {"samples": 0, "used": [], "buffers": {}, "tensors": {}}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": kind,
+        "shared": snapshot,
+        "own": own,
+        "compressor": save_states(rank, {}),
+    }
 
 
 class Checkpoint:
@@ -56,6 +70,8 @@ class Checkpoint:
     def load_into(self, work: Work, key: KeyState) -> None:
         with work.changing():
             work.replica.restore(self._shared)
+            history = work.replica.history  # without an origin it could pass for part of any kept run
+            work.replica.history = revised(history, origin=origin_of(history), era=history.era)
             work.forget()
             work.load(self._own)
             key.restore(self._compressor)

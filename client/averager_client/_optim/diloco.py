@@ -11,7 +11,7 @@ from averager.config.values import parse_count, parse_number
 from averager.replica.replica import Replica, Tree, copy_into
 from averager.replica.steps import CommittedStep
 from averager.replica.updates import DilocoReplica
-from averager_client._optim.arguments import Optimizers, Schedulers
+from averager_client._optim.arguments import Folder, Optimizers, Schedulers
 from averager_client._optim.base import SwarmWrapper
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
@@ -42,7 +42,6 @@ class LocalSteps(Work):
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
         is_in_step = super().apply(step, mean)
         self.forget()
-        self.replica.inner.schedule.advance_to(self.replica.history.step * self.local_steps)
         return is_in_step
 
     def forget(self) -> None:
@@ -51,6 +50,7 @@ class LocalSteps(Work):
             self.batches = 0
         copy_into(self._tensors, self.replica.shared_weights)
         self.replica.weights.write_back()
+        self.replica.inner.schedule.advance_to(self.replica.history.step * self.local_steps)
 
     def save(self) -> Tree:
         return super().save() | {"batches": self.batches}
@@ -77,6 +77,8 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         outer_lr: The outer learning rate.
         outer_momentum: The outer Nesterov momentum.
         scheduler: Built on `inner`, or a list of them. It is stepped after each local step.
+        checkpoint_dir: It resumes from this folder, and saves there in the background and when the Averager closes.
+        when_alone: "raise" for `RunEnded` once the others have left, or "wait" until more arrive.
     """
 
     def __init__(
@@ -90,6 +92,8 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         scheduler: Schedulers = None,
+        checkpoint_dir: Folder = None,
+        when_alone: str = "raise",
     ) -> None:
         self._local_steps = parse_count(local_steps, "local_steps")
         self._outer = {
@@ -97,7 +101,16 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
             "momentum": parse_number(outer_momentum, "outer_momentum", 0, 1),
         }
         self._due_since: float | None = None
-        super().__init__(model, inner, averager, batch_size=batch_size, scheduler=scheduler, terms="DiLoCo")
+        super().__init__(
+            model,
+            inner,
+            averager,
+            batch_size=batch_size,
+            scheduler=scheduler,
+            checkpoint_dir=checkpoint_dir,
+            when_alone=when_alone,
+            terms="DiLoCo",
+        )
 
     def _new_work(self) -> LocalSteps:
         work = LocalSteps(self._model, self._wrapped, self._trainer)

@@ -17,6 +17,8 @@ from averager_client._link.waiting import Deadline
 from averager_client._optim.advertiser import Advertiser
 from averager_client._optim.catch_up.catch_up import CatchUp
 from averager_client._optim.catch_up.donor import DonorService
+from averager_client._optim.handover import wait_for_keeper
+from averager_client._optim.losses import Losses, Rescue
 from averager_client._optim.recorder import Recorder
 from averager_client._optim.work import Work
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
@@ -32,26 +34,48 @@ ReadSettings = Callable[[Replica], Tree]
 
 class Stepper:
     def __init__(
-        self, trainer: TrainerContext, work: Work, key: KeyState, terms: str, target: int, settings: ReadSettings
+        self,
+        trainer: TrainerContext,
+        work: Work,
+        key: KeyState,
+        terms: str,
+        constants: pb.Training,
+        settings: ReadSettings,
+        rescue: Rescue,
     ) -> None:
         self.last_result: RoundResult | None = None
         self._trainer, self._work, self._replica, self._key = trainer, work, work.replica, key
         self._settings = settings
         key.describe(payload := work.payload(()), trainer.compression.compressor(payload))  # refuses too large a model
-        self._advertiser, self._recorder = Advertiser(trainer, work, terms, target), Recorder(work, key)
-        self.catch_up = CatchUp(trainer, work, self._advertiser, self._recorder)
+        self._losses, self._recorder = Losses(trainer.link.trainer.run, work.replica, rescue), Recorder(work, key)
+        self._advertiser = Advertiser(trainer, work, terms, constants, self._losses)
+        self.catch_up = CatchUp(trainer, work, self._advertiser, self._recorder, self._losses)
         dtypes = {parameter.dtype for parameter in work.replica.weights.parameters.values()}
         trainer.activity.source_dtypes[:] = sorted(SOURCE_DTYPES[dtype] for dtype in dtypes & SOURCE_DTYPES.keys())
-        donor = DonorService(trainer.link, work, self._recorder.journal)
-        self._errands, self._serving = donor.errands, background.run(donor.start())
+        self._donor = DonorService(trainer.link, work, self._recorder.journal, self.annotated)
+        self._errands, self._serving = self._donor.errands, background.run(self._donor.start())
+
+    def annotated(self, snapshot: Tree) -> Tree:
+        """With what keepers need. Its lineage is not the advertised one while a buffer is getting a late shape."""
+        lineage = self._advertiser.lineage_with(self._replica.buffers.statistics(snapshot["buffers"]))
+        return snapshot | self._work.notes_for_keepers() | {"lineage": lineage.hex()}
 
     def stop(self) -> None:
         self._trainer.former_lineages.add(self._advertiser.lineage)
         background.soon(self._serving.cancel)
 
-    def publish(self, *, confirm: bool) -> pb.HeadStatus:
+    def hand_over(self) -> None:
+        """For a trainer that is about to leave."""
+        link, step = self._trainer.link, self._replica.history.step
+        if step and self._advertiser.has_met_keeper and not link.is_closed:
+            link.pause(True)
+            wait_for_keeper(
+                lambda deadline: self.publish(confirm=True, deadline=deadline), lambda: self._donor.is_answering, step
+            )
+
+    def publish(self, *, confirm: bool, deadline: Deadline | None = None) -> pb.HeadStatus:
         self._errands.run_pending()
-        return self._advertiser.publish(confirm=confirm)
+        return self._advertiser.publish(confirm=confirm, deadline=deadline)
 
     def sync(self) -> None:
         self._errands.run_pending()
@@ -76,6 +100,8 @@ class Stepper:
         result = round.wait()
         if round.plan.step.history.id != self._replica.history.id:  # applying it would give two states one id
             return False
+        self._losses.on_furthest(round.plan.step.furthest, self._replica.history)
+        self._advertiser.has_met_keeper |= any(contribution.is_keeper for contribution in round.plan.contributions)
         with self._work.changing():
             round.write(payload)
             self.last_result, self._advertiser.returning, self.catch_up.is_late = result, False, False

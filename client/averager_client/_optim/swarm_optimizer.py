@@ -6,7 +6,7 @@ from averager.compression.compressors.base import Named
 from averager.config.values import parse_count, parse_number
 from averager.replica.replica import Replica, Tree
 from averager.replica.updates import GradientReplica
-from averager_client._optim.arguments import LARGEST_BATCH, Optimizers, Schedulers
+from averager_client._optim.arguments import LARGEST_BATCH, Folder, Optimizers, Schedulers
 from averager_client._optim.base import SwarmWrapper
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
@@ -49,6 +49,8 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         target_batch_size: Samples that the whole run gathers for a step. Without it every `step()` is one.
         scheduler: Built on `inner`, or a list of them. It is stepped after each swarm step.
         max_grad_norm: Clips the run's mean gradient.
+        checkpoint_dir: It resumes from this folder, and saves there in the background and when the Averager closes.
+        when_alone: "raise" for `RunEnded` once the others have left, or "wait" until more arrive.
     """
 
     def __init__(
@@ -61,13 +63,23 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         target_batch_size: int | None = None,
         scheduler: Schedulers = None,
         max_grad_norm: float | None = None,
+        checkpoint_dir: Folder = None,
+        when_alone: str = "raise",
     ) -> None:
         target = 0 if target_batch_size is None else parse_count(target_batch_size, "target_batch_size", LARGEST_BATCH)
         self._max_grad_norm = None if max_grad_norm is None else parse_number(max_grad_norm, "max_grad_norm", 1e-30)
         self._usual_samples = 0  # this trainer's part of its last step
         terms = f"SwarmOptimizer with target_batch_size={target or None}"
         super().__init__(
-            model, inner, averager, batch_size=batch_size, scheduler=scheduler, terms=terms, target_batch_size=target
+            model,
+            inner,
+            averager,
+            batch_size=batch_size,
+            scheduler=scheduler,
+            checkpoint_dir=checkpoint_dir,
+            when_alone=when_alone,
+            terms=terms,
+            target_batch_size=target,
         )
 
     def _new_work(self) -> GatheredGradients:

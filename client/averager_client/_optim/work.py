@@ -22,6 +22,7 @@ from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import ModuleSlots
 from averager_client._optim.state.frozen import ROUNDING_16_BIT, FrozenWeights
+from averager_client._optim.state.names import own_names
 from averager_client._optim.state.other_runs import without_their_parameters
 from averager_client._optim.state.outside import OutsideState
 from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
@@ -42,7 +43,7 @@ class Work(abc.ABC):
         self.replica = self.replica_type(
             weights, Buffers(ModuleSlots(model, watched)), InnerOptimizer(wrapped, weights)
         )
-        self._outside = OutsideState(model, watched)
+        self._outside, self._model, self._rank = OutsideState(model, watched), model, trainer.compression.rank
         self.pending = float32_zeros(trainable)  # what is sent, and then the mean
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
@@ -109,6 +110,14 @@ class Work(abc.ABC):
             replica.buffers.write(own_buffers)
         else:
             self.forget()
+
+    def notes_for_keepers(self) -> Tree:
+        """What a snapshot also holds, so that steps can be applied to it and its weights named without the model."""
+        frozen, optimizers = self.replica.buffers.frozen_and_learned, self.replica.inner.recipe()
+        return {
+            "names": own_names(self._model),
+            "recipe": {"rank": self._rank, "frozen": frozen, "optimizers": optimizers},
+        }
 
     def save(self) -> Tree:
         buffers, tensors = (

@@ -216,7 +216,12 @@ class Averager:
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
         crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
-        self._leave(clean=not crashed)
+        before_leaving, self._trainer.before_leaving = self._trainer.before_leaving, lambda: None
+        try:
+            if not background.is_forked():
+                before_leaving()
+        finally:
+            self._leave(clean=not crashed)
 
     def _leave(self, *, clean: bool) -> None:
         if not background.is_forked():

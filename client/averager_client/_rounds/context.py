@@ -23,6 +23,7 @@ class TrainerContext:
         self.timeout_seconds = timeout_seconds
         self.serials = itertools.count(1)
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
+        self.before_leaving: Callable[[], None] = lambda: None  # likewise
         self.former_lineages: set[bytes] = set()  # of the optimizers that it has served before
         self.activity = pb.Activity(compression=str(compression))
         self._largest_values = 0

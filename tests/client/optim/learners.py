@@ -104,7 +104,7 @@ class Learner(Loop):
         """What must be equal on all trainers, master weights and the inner optimizer's state included."""
         shared = self.optimizer.state_dict()["shared"]
         if isinstance(self.optimizer, DiLoCo):
-            del shared["inner"]["state"]  # there each trainer has its own
+            del shared["inner"]["state"], shared["inner"]["layouts"]  # there each trainer has its own
         return shared
 
 

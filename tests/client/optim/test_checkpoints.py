@@ -47,7 +47,7 @@ def assert_resumes_exactly(make_learners):
         assert_same(*(learner.model.state_dict() for learner in pair))
         ends = [learner.optimizer.state_dict() for learner in pair]
         for state in ends:
-            del state["shared"]["history"]["id"]  # it is chained through the rounds' random ids
+            del state["shared"]["history"]["id"], state["shared"]["ancestry"]  # these follow from random round ids
         assert_same(*ends)
 
 

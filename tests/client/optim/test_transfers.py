@@ -126,7 +126,7 @@ def test_another_donor_takes_over_from_one_that_dies_halfway(swarm, stall, downl
 
 
 def test_another_donor_takes_over_from_one_that_freezes_halfway(swarm, stall, downloads, received, monkeypatch):
-    monkeypatch.setattr(donor, "_keep_alive", lambda pipe: asyncio.sleep(0))
+    monkeypatch.setattr(donor, "keep_alive", lambda pipe: asyncio.sleep(0))
     veterans, newcomer = under_way(swarm, 2)
     syncing = start(newcomer.optimizer.sync)
     stall.wait_until_halfway()
@@ -201,13 +201,13 @@ def test_waiting_in_line_at_a_donor_is_progress_and_says_so(swarm, line, downloa
 
 
 def test_no_snapshot_is_taken_for_an_asker_that_has_left_the_line(swarm, line, monkeypatch):
-    pipes, keep_alive = [], donor._keep_alive
+    pipes, keep_alive = [], donor.keep_alive
     snapshots, take_snapshot = [], Replica.snapshot
     monkeypatch.setattr(donor, "_SNAPSHOTS_AT_ONCE", 1)
-    monkeypatch.setattr(donor, "_keep_alive", lambda pipe: pipes.append(pipe) or keep_alive(pipe))
+    monkeypatch.setattr(donor, "keep_alive", lambda pipe: pipes.append(pipe) or keep_alive(pipe))
     _, first = under_way(swarm, 1)
     impatient, last = (alone(swarm, mlp(seed=1), adamw) for _ in range(2))
-    monkeypatch.setattr(Replica, "snapshot", lambda replica: snapshots.append(replica) or take_snapshot(replica))
+    monkeypatch.setattr(Replica, "snapshot", lambda own, **_: snapshots.append(own) or take_snapshot(own))
     syncing = [start(first.optimizer.sync)]
     wait_until(lambda: line.held == 1)
     start(impatient.optimizer.sync)

@@ -1,34 +1,42 @@
 """Brings a replica that is behind to the run's head, by replaying a donor's steps or from its snapshot."""
 
+import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
 import torch
 
 from averager.errors import MismatchError, ProtocolError
+from averager.replica.answers import checking
 from averager.replica.replica import Tree, require_no_nan
 from averager.replica.steps import CommittedStep
 from averager.wire import pb
+from averager_client._link.waiting import Deadline
 from averager_client._optim.advertiser import Advertiser
-from averager_client._optim.catch_up.download import Download, checking
+from averager_client._optim.catch_up.download import Download
 from averager_client._optim.catch_up.other_lineage import fetch_snapshot
 from averager_client._optim.catch_up.retries import Retries
+from averager_client._optim.losses import Losses
 from averager_client._optim.recorder import Recorder
 from averager_client._optim.work import Work
 from averager_client._rounds.context import TrainerContext
 
 logger = logging.getLogger("averager")
 
+_POLL_SECONDS = 0.1
 _LARGEST_SNAPSHOT_MODELS = 16  # no optimizer's state is anywhere near this many times its model
 _LARGEST_SNAPSHOT_EXTRA_BYTES = 2**28
 
 
 class CatchUp:
-    def __init__(self, trainer: TrainerContext, work: Work, advertiser: Advertiser, recorder: Recorder) -> None:
+    def __init__(
+        self, trainer: TrainerContext, work: Work, advertiser: Advertiser, recorder: Recorder, losses: Losses
+    ) -> None:
         self.is_late = False  # it has caught up with a run under way, and taken no step since
         self._trainer, self._work, self._replica = trainer, work, work.replica
-        self._advertiser, self._recorder = advertiser, recorder
+        self._advertiser, self._recorder, self._losses = advertiser, recorder, losses
         state_bytes = sum(t.nbytes for t in (*work.pending.values(), *work.replica.buffers.current().values()))
         self._largest_bytes = _LARGEST_SNAPSHOT_MODELS * state_bytes + _LARGEST_SNAPSHOT_EXTRA_BYTES
 
@@ -36,14 +44,19 @@ class CatchUp:
         """With `returning`, the run is asked to wait for this trainer once it is close."""
         replica, retries = self._replica, Retries(self._trainer.timeout_seconds)
         had_work = bool(self._work.samples and replica.history.samples)
-        while (status := self._advertiser.publish(confirm=True)).donors:
-            request = retries.next_request(status.donors)
+        while (status := self._status_once_there_is_a_head()).donors:
+            # A keeper's weights may be the ones that have drifted, and then only a trainer has better ones.
+            trainers = [donor for donor in status.donors if not donor.is_keeper]
+            request = retries.next_request(trainers if trainers and replica.is_disowned else status.donors)
             request.MergeFrom(pb.StateRequest(since=replica.history, head=status.head))
             try:
+                replica.watches_drift = bool(trainers)
                 self._fetch(request, returning=returning)
             except (ProtocolError, MismatchError) as error:
                 retries.failed(request.donor, error)
                 continue
+            finally:
+                replica.watches_drift = True
             retries.succeeded()
             logger.info("Caught up from %r, to step %d.", request.donor.name, replica.history.step)
             if not returning and replica.history.samples >= request.head.samples:
@@ -80,6 +93,19 @@ class CatchUp:
             self.is_late = True
         return snapshot is not None
 
+    def replay(self, documents: Iterable[dict[str, Any]]) -> None:
+        """For the steps in a store, up to the first that does not fit."""
+        with self._work.changing():
+            all(map(self._take_in, documents))
+
+    def _status_once_there_is_a_head(self) -> pb.HeadStatus:
+        deadline, told = Deadline(self._trainer.timeout_seconds), ""
+        while (status := self._advertiser.publish(confirm=True)).hold:
+            if status.hold != told:
+                logger.warning("Waiting: %s.", told := status.hold)
+            deadline.run(asyncio.sleep(_POLL_SECONDS), lambda: status.hold)
+        return status
+
     def _check_other(self, other: pb.OtherLineage, snapshot: Tree) -> None:
         self._replica.check(snapshot)
         if self._advertiser.lineage_with(self._replica.buffers.statistics(snapshot["buffers"])) != other.lineage:
@@ -112,6 +138,7 @@ class CatchUp:
             return step.plan.step.history.id == self._replica.history.id and self._replay(step)
         with checking():
             require_no_nan(document["snapshot"], self._replica.buffers.current())
+        self._losses.before_adopting(document["snapshot"])
         self._recorder.adopt(document["snapshot"])
         self._advertiser.update_lineage()
         return True
@@ -119,7 +146,9 @@ class CatchUp:
     def _checked_step(self, document: dict[str, Any]) -> CommittedStep:
         try:
             with checking():
-                return CommittedStep.from_tree(document["step"], self._lengths_for)
+                step = CommittedStep.from_tree(document["step"])
+                step.require_lengths(self._lengths_for(step.plan.step))
+                return step
         except ProtocolError:
             # It may carry a table that this model lacks. The snapshot that is sent next then shows which.
             self._replica.disown_history()

@@ -1,13 +1,11 @@
 """Answers other trainers' requests to catch up, in the background, whatever the training loop is doing.
 
-An answer is a sequence of documents: {"snapshot": …} if replay will not do, then {"step": …} for each later step,
-those taken meanwhile included, and {"end": true}. If the donor fails, the last is {"failure": its cause}.
-
 An asker takes keep-alives before the first byte for progress, so every wait before that byte must end by itself.
 """
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -16,10 +14,10 @@ from averager.compression.devices import finish_all_streams, is_confined
 from averager.errors import ConfigError, report_crash
 from averager.replica.documents import Document
 from averager.replica.journal import Journal
+from averager.replica.replica import Tree
 from averager.replica.steps import CommittedStep
-from averager.transport.pipes import STATE_CHUNK_BYTES, Pipe
+from averager.transport.pipes import STATE_CHUNK_BYTES, Pipe, ReaderGone, keep_alive, send
 from averager.wire import pb
-from averager.wire.greetings import HEARTBEATS_PER_SILENCE
 from averager.wire.history import history_after
 from averager_client._link.errands import Errands
 from averager_client._link.link import PeerLink
@@ -36,27 +34,29 @@ _STUCK_SECONDS = 300.0  # no step or copy holds the replica's lock this long
 _ERRAND_SECONDS = 30.0
 
 
-class _ReaderGone(Exception):
-    pass
-
-
 class _Stuck(Exception):
     """The answer just breaks off, so that the asker tries another donor for as long as its `timeout` allows."""
 
 
 class DonorService:
-    def __init__(self, link: PeerLink, work: Work, journal: Journal) -> None:
+    def __init__(self, link: PeerLink, work: Work, journal: Journal, annotate: Callable[[Tree], Tree]) -> None:
+        """`annotate` adds to a snapshot what keepers need."""
         self._link, self._changed, self._replica, self._journal = link, work.changed, work.replica, journal
+        self._annotate, self._answers = annotate, set[asyncio.Task[None]]()
         self._snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._tensors = work.pending.values()  # one beside each weight
         self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in self._tensors)
         self.errands = Errands()
 
+    @property
+    def is_answering(self) -> bool:
+        return bool(self._answers)
+
     async def start(self) -> asyncio.Task[None]:
         return self._link.tasks.spawn(self._serve())
 
     async def _serve(self) -> None:
-        answers: set[asyncio.Task[None]] = set()
+        answers = self._answers
         try:
             while True:
                 request, pipe = await self._link.next_state_request()
@@ -68,19 +68,24 @@ class DonorService:
             raise
 
     async def _answer(self, request: pb.StateRequest, pipe: Pipe) -> None:
-        keeping_alive = self._link.tasks.spawn(_keep_alive(pipe))
+        keeping_alive = self._link.tasks.spawn(keep_alive(pipe))
         try:
-            with suppress(_ReaderGone, _Stuck), self._journal.reading() as reader:
-                await self._send_all(request, pipe, reader)
+            with suppress(ReaderGone, _Stuck), self._journal.reading() as reader:
+                await (self._send_weights(pipe) if request.weights_only else self._send_all(request, pipe, reader))
         except ConfigError as error:
-            with suppress(_ReaderGone):
+            with suppress(ReaderGone):
                 await _send(pipe, Document({"failure": str(error), "unsendable": True}))
         except Exception as error:  # only the asker fails: this replica is intact, and may be the run's last
-            with suppress(_ReaderGone):
+            with suppress(ReaderGone):
                 await _send(pipe, Document({"failure": report_crash("sending the replica", error)}))
         finally:
             keeping_alive.cancel()
             pipe.close()
+
+    async def _send_weights(self, pipe: Pipe) -> None:
+        async with self._snapshots:
+            await _send(pipe, await self._reading_devices(lambda: self._snapshot(weights_only=True)))
+        await _send(pipe, Document({"end": True}))
 
     async def _send_all(self, request: pb.StateRequest, pipe: Pipe, reader: object) -> None:
         history, allowance_bytes = request.since, 0
@@ -88,7 +93,7 @@ class DonorService:
         if steps is None:
             async with self._snapshots:
                 if pipe.is_closed:
-                    raise _ReaderGone
+                    raise ReaderGone
                 history, snapshot = await self._reading_devices(lambda: self._take_snapshot(reader))
                 allowance_bytes = _BACKLOG_PER_SNAPSHOT * snapshot.size_bytes
                 await _send(pipe, snapshot)
@@ -101,6 +106,8 @@ class DonorService:
             await _send(pipe, Document({"end": True}))
 
     async def _locked(self, read: Callable[[], T]) -> T:
+        if not threading.main_thread().is_alive():  # the script has ended, and Python has stopped its thread pools
+            return self._with_lock(read)
         return await asyncio.to_thread(self._with_lock, read)
 
     async def _reading_devices(self, read: Callable[[], T]) -> T:
@@ -134,10 +141,13 @@ class DonorService:
         return steps if backlog_bytes <= _BACKLOG_PER_SNAPSHOT * self._smallest_snapshot_bytes else None
 
     def _take_snapshot(self, reader: object) -> tuple[pb.History, Document]:
-        finish_all_streams(self._tensors)  # the last step may still be running, in a stream of the user's
-        history, snapshot = self._replica.history, Document({"snapshot": self._replica.snapshot()})
+        history, snapshot = self._replica.history, self._snapshot(weights_only=False)
         self._journal.hold(reader, history.step, _BACKLOG_PER_SNAPSHOT * snapshot.size_bytes)
         return history, snapshot
+
+    def _snapshot(self, *, weights_only: bool) -> Document:
+        finish_all_streams(self._tensors)  # the last step may still be running, in a stream of the user's
+        return Document({"snapshot": self._annotate(self._replica.snapshot(weights_only=weights_only))})
 
     def _steps_after(self, history: pb.History, reader: object, allowance_bytes: int) -> list[CommittedStep] | None:
         self._journal.hold(reader, self._replica.history.step, allowance_bytes)
@@ -145,13 +155,4 @@ class DonorService:
 
 
 async def _send(pipe: Pipe, document: Document) -> None:
-    for piece in document.pieces(STATE_CHUNK_BYTES):
-        if not await pipe.put(piece):
-            raise _ReaderGone
-        await asyncio.sleep(0)
-
-
-async def _keep_alive(pipe: Pipe) -> None:
-    """Waiting in line and copying a large model take a while, and the asker must not take that for a dead donor."""
-    while await pipe.put(b""):  # noqa: ASYNC110
-        await asyncio.sleep(pipe.silence_seconds / HEARTBEATS_PER_SILENCE)
+    await send(pipe, document.pieces(STATE_CHUNK_BYTES))

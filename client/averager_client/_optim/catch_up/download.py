@@ -4,13 +4,11 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from averager.errors import DonorFailed, NonFiniteError, ProtocolError, Unsendable
+from averager.replica.answers import read_answer
 from averager.replica.documents import Reader
 from averager.replica.replica import Tree
-from averager.text import printable
 from averager.wire import pb
 from averager_client._link import background
 from averager_client._link.waiting import Deadline
@@ -19,18 +17,6 @@ from averager_client._rounds.context import TrainerContext
 logger = logging.getLogger("averager")
 
 _PROGRESS_SECONDS = 3.0
-_LONGEST_CAUSE = 1000
-
-
-@contextmanager
-def checking() -> Iterator[None]:
-    """For code that reads a document, which may have any form."""
-    try:
-        yield
-    except NonFiniteError as error:  # asking this donor again will not help
-        raise DonorFailed(str(error).partition(", and")[0]) from None
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise ProtocolError(f"a document is malformed: {type(error).__name__}: {error}") from None
 
 
 class Download:
@@ -49,25 +35,10 @@ class Download:
         self._pipe = trainer.link.request_state(request)
 
     def documents(self) -> Iterator[dict[str, Any]]:
-        """Each is whole and matches its hash. Raises `ProtocolError` if the answer breaks off."""
-        while True:
-            document = self._reader.read(self._preview)
-            if not isinstance(document, dict):
-                raise ProtocolError("a document is not a dictionary")
-            if "failure" in document:
-                cause = printable(str(document["failure"])[:_LONGEST_CAUSE])
-                raise Unsendable(cause) if document.get("unsendable") else DonorFailed(cause)
-            if "end" in document:
-                return
-            yield document
+        return read_answer(self._reader, self._check)
 
     def close(self) -> None:
         background.soon(self._pipe.close)
-
-    def _preview(self, document: Any) -> None:
-        if isinstance(document, dict) and "snapshot" in document:
-            with checking():
-                self._check(document["snapshot"])
 
     def _more(self) -> list[bytes]:
         pieces = self._deadline.run(self._pipe.get(), lambda: f"catching up from {self._donor!r}, which sends nothing")

@@ -11,10 +11,11 @@ from functools import partial
 from averager import limits
 from averager.compression.compressors.base import Named
 from averager.errors import ProtocolError
+from averager.replica.answers import checking
 from averager.replica.replica import Tree, require_no_nan
 from averager.wire import pb
 from averager_client._link.waiting import Deadline
-from averager_client._optim.catch_up.download import Download, checking
+from averager_client._optim.catch_up.download import Download
 from averager_client._optim.catch_up.retries import Retries
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 

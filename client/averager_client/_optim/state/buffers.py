@@ -7,10 +7,8 @@ from averager.compression.compressors.base import Named
 from averager.replica.buffers import Buffers
 from averager.replica.buffers.baseline import Baseline
 from averager.replica.buffers.slots import Slots
-from averager_client._optim.state.names import by_plain_name
+from averager_client._optim.state.names import Place, buffer_places
 from averager_client._optim.state.parameters import Parameters
-
-Place = tuple[torch.nn.Module, str]
 
 _QUANTIZED_FROM_VALUES = 2  # a one-byte scalar is a flag, not a weight
 _LARGEST_FROZEN_STATE = 2**24  # values. More is a base model, which may still be loaded after the optimizer is made.
@@ -48,13 +46,7 @@ class ModuleSlots(Slots):
                 old.data = old.new_zeros(like[name].shape)
 
     def _buffers(self) -> dict[str, Place]:
-        places = {
-            f"{path}.{own}".lstrip("."): (module, own)
-            for path, module in self._modules.items()
-            for own in list(module._buffers)
-            if own not in module._non_persistent_buffers_set
-        }
-        return by_plain_name(places)
+        return buffer_places(self._modules)
 
 
 class InitialBuffers:
