@@ -1,14 +1,14 @@
 """A report in Prometheus's text format. The names and labels are public, as docs/monitoring.md lists them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from averager import __version__
-from averager.monitor.report import PeerReport, RunReport, StatusReport, TrainerReport
+from averager.monitor.report import KeeperReport, PeerReport, RunReport, StatusReport, TrainerReport
 from averager.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -16,6 +16,12 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Subject = TypeVar("Subject")
 # A name, its help, and how to read it. A counter's name ends in _total, and None leaves a sample out.
 _Measure = tuple[str, str, Callable[[Subject], float | None]]
+
+
+class _KeeperInRun(NamedTuple):
+    keeper: KeeperReport
+    run: RunReport
+
 
 _SWARM: list[_Measure[StatusReport]] = [
     ("has_leader", "1 while this peer has a leader.", lambda r: r.leader is not None),
@@ -57,6 +63,12 @@ _TRAINER: list[_Measure[TrainerReport]] = [
     ("trainer_communication_seconds_total", "Time inside rounds.", lambda t: t.communication_seconds),
     ("trainer_compute_seconds_total", "Time between rounds.", lambda t: t.compute_seconds),
 ]
+_KEEPER: list[_Measure[_KeeperInRun]] = [
+    ("keeper_saved_step", "The step that a restart would open at.", lambda k: k.keeper.saved_step),
+    ("keeper_steps_behind", "Steps of the run that are not on its disk.", lambda k: k.run.steps_behind(k.keeper)),
+    ("keeper_disk_bytes", "The size of its files.", lambda k: k.keeper.disk_bytes),
+    ("keeper_stuck", "1 while it reports a trouble.", lambda k: k.keeper.trouble is not None),
+]
 
 
 def exposition(report: StatusReport) -> bytes:
@@ -76,6 +88,11 @@ class _ReportCollector(Collector):
         yield from _families(_PEER, ("peer", "id"), {(peer.name, peer.id): peer for peer in report.peers})
         yield from _families(_RUN, ("run",), {(name,): run for name, run in runs})
         yield from _families(_TRAINER, ("run", "trainer"), {(name, t.name): t for name, r in runs for t in r.trainers})
+        yield from _families(
+            _KEEPER,
+            ("run", "peer", "id"),
+            {(name, report.name_of(k.peer), k.peer): _KeeperInRun(k, run) for name, run in runs for k in run.keepers},
+        )
 
 
 def _families(

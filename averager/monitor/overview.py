@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from averager.monitor.report import PeerReport, RunReport, StatusReport, TrainerReport
-from averager.text import count_of, duration, list_names, number, percent, printable, size
+from averager.monitor.report import KeeperReport, PeerReport, RunReport, StatusReport, TrainerReport
+from averager.text import count_of, duration, list_names, list_ranges, number, percent, printable, size
 
 _UNKNOWN = "-"
 _NOTABLE_WAIT_SECONDS = 1.0
@@ -52,6 +52,14 @@ _TRAINER_COLUMNS = (
     Column("In rounds", "The part of its time spent communicating or waiting, not computing", numeric=True),
     Column("Awaited", "How long others have waited for it", numeric=True),
 )
+_KEEPER_COLUMNS = (
+    Column("Keeper", "The peer that hosts it"),
+    Column("Run"),
+    Column("Saved", "The step that a restart would open at", numeric=True),
+    Column("Behind", "Steps of the run that are not on its disk", numeric=True),
+    Column("Disk", "The size of its files", numeric=True),
+    Column("Restorable steps", "Those that a rollback can go to"),
+)
 _PEER_COLUMNS = (
     Column("Peer"),
     Column("Address"),
@@ -63,10 +71,13 @@ _FAILURE_COLUMNS = (Column("Ago", numeric=True), Column("Reason"))
 
 
 def overview_of(report: StatusReport) -> Overview:
-    sections = [*(_run_section(name, run) for name, run in report.runs.items()), _peer_section(report)]
+    sections = [_run_section(name, run) for name, run in report.runs.items()]
+    if report.keepers:
+        sections.append(_keeper_section(report))
+    sections.append(_peer_section(report))
     if report.failures:
         sections.append(_failure_section(report))
-    troubles = [printable(trouble) for trouble in report.troubles]
+    troubles = [printable(trouble) for trouble in [*report.troubles, *_keeper_troubles(report)]]
     return Overview(_headline(report), report.leader is not None, troubles, sections)
 
 
@@ -79,11 +90,20 @@ def _headline(report: StatusReport) -> str:
 
 
 def _run_section(name: str, run: RunReport) -> Section:
+    rows = [_trainer_row(trainer, run) for trainer in run.trainers]
+    return Section(f"Run {printable(name)}", _run_summary(run), _TRAINER_COLUMNS, rows, _waits(run) + _clippings(run))
+
+
+def _run_summary(run: RunReport) -> str:
+    kept = f"kept at step {run.kept_step:,}" if run.kept_step else "nothing kept yet"
+    if not run.trainers:
+        return f"{kept}, no trainers now"
     facts = [f"{count_of(len(run.trainers), 'trainer')} (needs {run.min_trainers})", count_of(run.rounds, "round")]
     if run.last_round_seconds is not None:
         facts.append(f"the last in {duration(run.last_round_seconds)}")
-    rows = [_trainer_row(trainer, run) for trainer in run.trainers]
-    return Section(f"Run {printable(name)}", ", ".join(facts), _TRAINER_COLUMNS, rows, _waits(run) + _clippings(run))
+    if run.keepers:
+        facts.append(kept)
+    return ", ".join(facts)
 
 
 def _trainer_row(trainer: TrainerReport, run: RunReport) -> list[Cell]:
@@ -129,6 +149,34 @@ def _waits(run: RunReport) -> list[str]:
 def _clippings(run: RunReport) -> list[str]:
     clipped = (trainer for trainer in run.trainers if trainer.clipped_rounds)
     return [f"{trainer.name!r} was clipped in {count_of(trainer.clipped_rounds, 'round')}" for trainer in clipped]
+
+
+def _keeper_section(report: StatusReport) -> Section:
+    stuck = sum(keeper.trouble is not None for keeper in report.keepers)
+    summary = f"{stuck} of {len(report.keepers)} stuck" if stuck else "none stuck"
+    rows = [_keeper_row(keeper, name, report) for name, run in report.runs.items() for keeper in run.keepers]
+    return Section("Keepers", summary, _KEEPER_COLUMNS, rows, [])
+
+
+def _keeper_row(keeper: KeeperReport, run_name: str, report: StatusReport) -> list[Cell]:
+    is_stuck = keeper.trouble is not None
+    return [
+        Cell(printable(report.name_of(keeper.peer)), tag=_tags(stuck=is_stuck), alarming=is_stuck),
+        Cell(printable(run_name)),
+        Cell(f"{keeper.saved_step:,}" if keeper.saved_step else _UNKNOWN),
+        Cell(f"{report.runs[run_name].steps_behind(keeper):,}"),
+        Cell(size(keeper.disk_bytes)),
+        Cell(list_ranges((steps.first, steps.last) for steps in keeper.restorable) or _UNKNOWN),
+    ]
+
+
+def _keeper_troubles(report: StatusReport) -> list[str]:
+    return [
+        f"The keeper of run {name!r} on {report.name_of(keeper.peer)!r} is stuck: {keeper.trouble}"
+        for name, run in report.runs.items()
+        for keeper in run.keepers
+        if keeper.trouble
+    ]
 
 
 def _peer_section(report: StatusReport) -> Section:

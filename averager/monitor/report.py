@@ -54,15 +54,46 @@ class TrainerReport:
 
 
 @dataclass(frozen=True)
+class StepRange:
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class KeeperReport:
+    peer: str
+    step: int
+    saved_step: int
+    at_head: bool
+    restorable: list[StepRange]
+    disk_bytes: int
+    trouble: str | None
+
+
+@dataclass(frozen=True)
 class RunReport:
     min_trainers: int
     rounds: int
     last_round_seconds: float | None
     trainers: list[TrainerReport]
+    keepers: list[KeeperReport]
 
     @property
     def samples_per_second(self) -> float:
         return sum(trainer.samples_per_second for trainer in self.trainers if not trainer.paused)
+
+    @property
+    def kept_step(self) -> int:
+        """The step that the run would go on from if every trainer left, or 0."""
+        at_head = [keeper for keeper in self.keepers if keeper.at_head]
+        return max((keeper.saved_step for keeper in at_head or self.keepers), default=0)
+
+    def steps_behind(self, keeper: KeeperReport) -> int:
+        """How many of the run's steps are not on that keeper's disk."""
+        # The highest step need not be the head's: a rollback leaves some members beyond it for a while.
+        at_head = [other.step for other in self.keepers if other.at_head]
+        head = max(at_head or [*(other.step for other in self.keepers), *(t.step or 0 for t in self.trainers)])
+        return max(head - keeper.saved_step, 0)
 
 
 @dataclass(frozen=True)
@@ -86,6 +117,13 @@ class StatusReport:
     def trainers(self) -> list[TrainerReport]:
         return [trainer for run in self.runs.values() for trainer in run.trainers]
 
+    @property
+    def keepers(self) -> list[KeeperReport]:
+        return [keeper for run in self.runs.values() for keeper in run.keepers]
+
+    def name_of(self, peer_id: str) -> str:
+        return next((peer.name for peer in self.peers if peer.id == peer_id), peer_id)
+
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -93,7 +131,7 @@ class StatusReport:
 def read_status(status: pb.Status) -> StatusReport:
     leadership = status.roster.leadership
     links = {link.id: link for link in status.peers}
-    run_names = sorted({line.trainer.run for line in status.trainers})
+    run_names = sorted({line.trainer.run for line in status.trainers} | {line.keeper.run for line in status.keepers})
     return StatusReport(
         version=VERSION,
         asked=status.asked,
@@ -126,10 +164,11 @@ def _run(name: str, status: pb.Status) -> RunReport:
     lines = [line for line in status.trainers if line.trainer.run == name]
     run = next((run for run in status.runs if run.name == name), pb.RunStatus())
     return RunReport(
-        min_trainers=run.min_trainers or max(line.trainer.min_trainers for line in lines),
+        min_trainers=run.min_trainers or max((line.trainer.min_trainers for line in lines), default=0),
         rounds=run.rounds,
         last_round_seconds=_amount(run.last_round_seconds) if run.rounds else None,
         trainers=[_trainer(line) for line in lines],
+        keepers=[_keeper(line) for line in status.keepers if line.keeper.run == name],
     )
 
 
@@ -154,6 +193,18 @@ def _trainer(line: pb.TrainerStatus) -> TrainerReport:
         fp32_bytes=activity.fp32_bytes,
         communication_seconds=_amount(activity.communication_seconds),
         compute_seconds=_amount(activity.compute_seconds),
+    )
+
+
+def _keeper(line: pb.KeeperStatus) -> KeeperReport:
+    return KeeperReport(
+        peer=line.peer,
+        step=line.keeper.history.step,
+        saved_step=line.keeper.saved_step,
+        at_head=line.at_head,
+        restorable=[StepRange(steps.first, steps.last) for steps in line.keeper.restorable],
+        disk_bytes=line.keeper.disk_bytes,
+        trouble=line.keeper.trouble or None,
     )
 
 

@@ -20,13 +20,18 @@ def render(overview: Overview) -> Group:
 def _section(section: Section) -> Iterator[RenderableType]:
     yield Text()
     yield Text.assemble((section.title, "bold"), f": {section.summary}")
+    if section.rows:
+        yield _table(section)
+    yield from (Text(note, "yellow") for note in section.notes)
+
+
+def _table(section: Section) -> Table:
     table = Table(box=None, header_style="dim", pad_edge=False)
     for column in section.columns:
         table.add_column(column.title, justify="right" if column.numeric else "left", overflow="fold")
     for row in section.rows:
         table.add_row(*map(_cell, row))
-    yield table
-    yield from (Text(note, "yellow") for note in section.notes)
+    return table
 
 
 def _cell(cell: Cell) -> Text:

@@ -24,7 +24,8 @@ class Trends:
         self._rounds: dict[str, int] = {}
 
     def record(self, report: StatusReport, now: float) -> None:
-        runs = report.runs.items()
+        # A run that is only kept has nothing to plot, and must not take the place of one that trains.
+        runs = [(name, run) for name, run in report.runs.items() if run.trainers]
         readings: Readings = {
             "round_seconds": {name: r.last_round_seconds for name, r in runs if r.rounds != self._rounds.get(name)},
             "samples_per_second": {name: run.samples_per_second for name, run in runs},

@@ -50,6 +50,23 @@ def busy_status():
     return status
 
 
+def kept_status():
+    """The hub keeps the busy run, and one that nobody trains. The laptop's keeper of the busy run is stuck."""
+    status = busy_status()
+    add_keeper(status, "h", "gpt", [(64, 64), (1100, 1199)], step=1200, disk_bytes=900_000_000)
+    add_keeper(status, "l", "gpt", [(990, 1000)], at_head=False, disk_bytes=300_000_000, trouble="the disk is full")
+    add_keeper(status, "h", "vit", [(1, 12)], disk_bytes=5000)
+    return status
+
+
+def add_keeper(status, peer, run, restorable=(), *, step=None, at_head=True, **fields):
+    """It has saved the last of its restorable steps."""
+    saved_step = restorable[-1][1] if restorable else 0
+    keeper = swarm_pb2.Keeper(run=run, saved_step=saved_step, history={"step": step or saved_step}, **fields)
+    keeper.restorable.extend(swarm_pb2.StepRange(first=first, last=last) for first, last in restorable)
+    status.keepers.add(keeper=keeper, peer=peer, at_head=at_head)
+
+
 def odd_status():
     """Every text that another machine can choose is `ODD_NAME`."""
     status = busy_status()
@@ -61,6 +78,7 @@ def odd_status():
         line.trainer.run = line.trainer.activity.compression = ODD_NAME
         line.waiting.add(key=ODD_NAME, reason=ODD_NAME)
     status.trainers[0].trainer.name = ODD_NAME
+    add_keeper(status, "h", ODD_NAME, trouble=ODD_NAME)
     return status
 
 

@@ -14,7 +14,7 @@ from averager.monitor import web
 from averager.monitor.report import read_status
 from averager.monitor.site import Site
 from averager.v1 import peer_pb2 as pb
-from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, odd_status, on_a_port
+from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, kept_status, odd_status, on_a_port
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FLAGS = [
@@ -78,10 +78,21 @@ def test_the_page_follows_a_swarm_from_its_start(browse):
     assert [len(re.findall("[MLH]", line)) for line in lines] == [2, 3, 3, 3]  # the points of each series
 
 
+def test_the_page_says_what_is_kept_and_marks_a_stuck_keeper(browse):
+    page = browse(kept_status())
+
+    words = words_of(page)
+    assert "The keeper of run 'gpt' on 'laptop' is stuck: the disk is full" in words
+    assert "Run vit kept at step 12, no trainers now Keepers 1 of 3 stuck" in words  # with no empty table between
+    assert "hub gpt 1,199 1 900 MB 64, 1100 to 1199" in words
+    assert '<td class="alarming"><bdi>laptop</bdi><span class="tag stuck">' in page
+
+
 def test_names_stay_plain_text_and_stay_shown_when_the_peer_goes(browse):
     page = browse(odd_status(), None)
 
     assert page.count("<img") == 1  # the logo
     assert f"Run {ODD_NAME_SHOWN}" in words_of(page)
+    assert f"is stuck: {ODD_NAME_SHOWN}" in words_of(page)
     assert "\u202e" not in page
     assert "The peer does not answer" in words_of(page)

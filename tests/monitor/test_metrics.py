@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from averager.monitor.metrics import exposition
 from averager.monitor.report import read_status
 from averager.v1 import peer_pb2 as pb
-from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, odd_status
+from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, kept_status, odd_status
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 
@@ -31,6 +31,18 @@ def test_metrics_carry_the_status_in_base_units():
     assert values["averager_trainer_awaited_seconds_total", "gpt", "slow"] == 28
 
 
+def test_a_keeper_that_is_stuck_or_behind_can_be_alerted_on():
+    values = scrape(kept_status())
+
+    def gauges(*labels):
+        return {name.removeprefix("averager_keeper_"): v for (name, *own), v in values.items() if tuple(own) == labels}
+
+    assert gauges("h", "hub", "gpt") == {"saved_step": 1199, "steps_behind": 1, "disk_bytes": 900e6, "stuck": 0}
+    assert gauges("l", "laptop", "gpt") == {"saved_step": 1000, "steps_behind": 200, "disk_bytes": 300e6, "stuck": 1}
+    assert gauges("h", "hub", "vit") == {"saved_step": 12, "steps_behind": 0, "disk_bytes": 5000, "stuck": 0}
+    assert values["averager_run_trainers", "vit"] == 0
+
+
 def test_what_is_unknown_is_left_out_and_not_zero():
     values = scrape(busy_status())
 
@@ -49,9 +61,10 @@ def test_names_stay_plain_text_in_labels():
     status.trainers[1].trainer.name = ODD_NAME_SHOWN  # differs from the other trainer's, but prints alike
 
     assert ("averager_trainer_paused", ODD_NAME_SHOWN, ODD_NAME_SHOWN) in scrape(status)
+    assert ("averager_keeper_stuck", "h", ODD_NAME_SHOWN, ODD_NAME_SHOWN) in scrape(status)
     assert all(line.isprintable() for line in exposition(read_status(status)).decode().split("\n"))
 
 
 def test_the_manual_lists_exactly_the_metrics_that_are_served():
     documented = set(re.findall(r"`(averager_\w+)`", MANUAL.read_text(encoding="utf-8")))
-    assert {name for name, *_ in scrape(busy_status())} == documented
+    assert {name for name, *_ in scrape(kept_status())} == documented

@@ -9,7 +9,7 @@ import pytest
 from averager.monitor import report
 from averager.monitor.report import read_status
 from averager.v1 import peer_pb2 as pb
-from tests.monitor.samples import busy_status
+from tests.monitor.samples import add_keeper, busy_status, kept_status
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 
@@ -24,7 +24,7 @@ def test_the_public_fields_keep_their_names_and_values():
         "asked": "h",
         "leader": "h",
         "term": 3,
-        "runs": {"gpt": {"min_trainers": 2, "rounds": 41, "last_round_seconds": 0.25}},
+        "runs": {"gpt": {"min_trainers": 2, "rounds": 41, "last_round_seconds": 0.25, "keepers": []}},
         "failures": [{"age_seconds": 300, "reason": "an older one"}, {"age_seconds": 7, "reason": "a newer one"}],
         "troubles": [],
     }
@@ -63,6 +63,45 @@ def test_the_public_fields_keep_their_names_and_values():
     }
     assert (laptop["address"], laptop["outbound_only"], laptop["declared_mbps"]) == (None, True, 20)
     assert (slow["step"], slow["compression"], slow["awaited_seconds"]) == (None, None, 28)
+
+
+def test_the_public_fields_of_a_keeper_keep_their_names_and_values():
+    sound, stuck = read_status(kept_status()).as_dict()["runs"]["gpt"]["keepers"]
+
+    assert sound == {
+        "peer": "h",
+        "step": 1200,
+        "saved_step": 1199,
+        "at_head": True,
+        "restorable": [{"first": 64, "last": 64}, {"first": 1100, "last": 1199}],
+        "disk_bytes": 900_000_000,
+        "trouble": None,
+    }
+    assert (stuck["at_head"], stuck["trouble"]) == (False, "the disk is full")
+
+
+def test_a_run_with_only_a_keeper_is_listed():
+    run = read_status(kept_status()).as_dict()["runs"]["vit"]
+
+    assert [keeper["saved_step"] for keeper in run.pop("keepers")] == [12]
+    assert run == {"min_trainers": 0, "rounds": 0, "last_round_seconds": None, "trainers": []}
+
+
+def test_a_keeper_that_misses_steps_is_behind_the_trainers():
+    status = busy_status()
+    add_keeper(status, "h", "gpt", [(1, 1000)], at_head=False)
+    run = read_status(status).runs["gpt"]
+
+    assert (run.kept_step, run.steps_behind(run.keepers[0])) == (1000, 200)
+
+
+def test_after_a_rollback_the_steps_beyond_the_head_do_not_count():
+    status = busy_status()
+    add_keeper(status, "h", "gpt", [(1, 64)])
+    add_keeper(status, "l", "gpt", [(1, 1200)], at_head=False)
+    run = read_status(status).runs["gpt"]
+
+    assert (run.kept_step, [run.steps_behind(keeper) for keeper in run.keepers]) == (64, [0, 0])
 
 
 def test_a_peer_without_a_leader_reports_its_own_trainers():

@@ -9,7 +9,7 @@ from averager.monitor.overview import overview_of
 from averager.monitor.report import read_status
 from averager.monitor.terminal import render
 from averager.v1 import peer_pb2 as pb
-from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, odd_status
+from tests.monitor.samples import ODD_NAME_SHOWN, add_keeper, busy_status, kept_status, odd_status
 
 
 def shown(status, width=1000):
@@ -18,8 +18,12 @@ def shown(status, width=1000):
     return console.file.getvalue()
 
 
+def lines_shown(status):
+    return [re.sub(r"\s\s+", " | ", line.strip()) for line in shown(status).splitlines() if line]
+
+
 def test_the_tables_say_who_leads_who_is_slow_and_what_went_wrong():
-    assert [re.sub(r"\s\s+", " | ", line.strip()) for line in shown(busy_status()).splitlines() if line] == [
+    assert lines_shown(busy_status()) == [
         "2 peers and 2 trainers, led by hub in term 3",
         "Run gpt: 2 trainers (needs 2), 41 rounds, the last in 250 ms",
         "Trainer | Dtype | Codec | Step | Samples/s | Sent | Of fp32 | In rounds | Awaited",
@@ -35,6 +39,35 @@ def test_the_tables_say_who_leads_who_is_slow_and_what_went_wrong():
         "Ago | Reason",
         "7 s | a newer one",
         "5 min | an older one",
+    ]
+
+
+def test_the_tables_say_what_is_kept_and_a_stuck_keeper_comes_first():
+    lines = lines_shown(kept_status())
+
+    assert lines[1:3] == [
+        "The keeper of run 'gpt' on 'laptop' is stuck: the disk is full",
+        "Run gpt: 2 trainers (needs 2), 41 rounds, the last in 250 ms, kept at step 1,199",
+    ]
+    assert lines[7:13] == [
+        "Run vit: kept at step 12, no trainers now",
+        "Keepers: 1 of 3 stuck",
+        "Keeper | Run | Saved | Behind | Disk | Restorable steps",
+        "hub | gpt | 1,199 | 1 | 900 MB | 64, 1100 to 1199",
+        "laptop (stuck) | gpt | 1,000 | 200 | 300 MB | 990 to 1000",
+        "hub | vit | 12 | 0 | 5 kB | 1 to 12",
+    ]
+
+
+def test_an_empty_keeper_on_a_peer_that_no_roster_names_is_shown():
+    status = pb.Status()
+    add_keeper(status, "some-id", "gpt", at_head=False)
+
+    assert lines_shown(status)[1:5] == [
+        "Run gpt: nothing kept yet, no trainers now",
+        "Keepers: none stuck",
+        "Keeper | Run | Saved | Behind | Disk | Restorable steps",
+        "some-id | gpt | - | 0 | 0 B | -",
     ]
 
 
@@ -61,6 +94,7 @@ def test_names_stay_plain_text():
     output = shown(odd_status())
 
     assert f"led by {ODD_NAME_SHOWN} in term 3" in output
+    assert f"is stuck: {ODD_NAME_SHOWN}" in output
     assert output.count("[red]:smile:[/nothing]") == output.count("<img") > 10
     assert all(line.isprintable() and not line.startswith("ERROR") for line in output.split("\n"))
 

@@ -1,6 +1,6 @@
 from averager.monitor.report import read_status
 from averager.monitor.trends import KEPT_SECONDS, Trends
-from tests.monitor.samples import busy_status
+from tests.monitor.samples import busy_status, kept_status
 
 
 def test_a_round_is_plotted_once_and_a_departure_shows():
@@ -37,3 +37,10 @@ def test_of_many_runs_the_latest_are_plotted():
         trends.record(read_status(status), now)
 
     assert [series.name for series in trends.plots()["samples_per_second"]] == list("cdefgh")
+
+
+def test_a_run_that_is_only_kept_is_not_plotted():
+    trends = Trends()
+    trends.record(read_status(kept_status()), 0)
+
+    assert [series.name for series in trends.plots()["samples_per_second"]] == ["gpt"]

@@ -41,14 +41,18 @@ function heading({ title, explanation, numeric }) {
   return Object.assign(element("th", numeric && "numeric", title), { title: explanation, scope: "col" });
 }
 
-function section({ title, summary, columns, rows, notes }) {
+function table(columns, rows) {
   const head = element("thead", "", element("tr", "", ...columns.map(heading)));
   const lines = rows.map((row) => element("tr", "", ...row.map((entry, index) => cell(entry, columns[index]))));
+  return element("div", "scroller", element("table", "", head, element("tbody", "", ...lines)));
+}
+
+function section({ title, summary, columns, rows, notes }) {
   return element(
     "section",
     "",
     element("header", "", element("h2", "", title), element("p", "", summary)),
-    element("div", "scroller", element("table", "", head, element("tbody", "", ...lines))),
+    ...(rows.length ? [table(columns, rows)] : []),
     element("ul", "notes", ...notes.map((note) => element("li", "", note))),
   );
 }
