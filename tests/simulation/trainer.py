@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from averager.swarm.state.ledger import Ledger
-from averager.v1 import swarm_pb2 as pb
 from averager.v1.tensor_pb2 import DTYPE_FLOAT32, TensorSpec
+from averager.wire import pb
 from averager.wire.manifests import digest_of
 from tests.simulation.exchange import Part
 from tests.simulation.peer import LINGER_SECONDS
@@ -100,6 +100,10 @@ class Trainer:
             self._after(habits.timeout_seconds, self.time_out, call)
         self._submit(call)
         return call
+
+    def advertise(self, history, lineage=b"model"):
+        """From now on it is an optimizer, whose calls are steps."""
+        self.peer.act(self.peer.member.publish, self.id, pb.Training(lineage=lineage, history=history))
 
     def skip(self):
         """What it does instead of `average` when its gradient is not finite."""
@@ -205,6 +209,7 @@ class Trainer:
             phase=call.phase,
             basis=call.basis,
             failures=call.failures,
+            step=pb.Step(history=self.info.training.history) if self.info.HasField("training") else None,
         )
 
     def _end(self, how):

@@ -37,6 +37,10 @@ class Invariants:
         if theirs != mean:
             self.fail(f"{first.name} and {machine.name} received other means in round {round_id}")
 
+    def on_encoded_step(self, machine, step):
+        mean = b"".join(chunk.values for chunks in step.means for chunk in chunks)
+        self.on_mean(machine, step.plan.attempt, (step.plan.step.history.id, mean))
+
     def on_return(self, machine, ids):
         """A call has returned, and has passed these histories or rounds."""
         for new in ids:
@@ -46,6 +50,10 @@ class Invariants:
     def expect_progress(self):
         self._stale = {*self._states, *self._means}
         self._fresh.clear()
+
+    def is_fresh(self, history):
+        """Whether a trainer has come through it, and it is new since `expect_progress`."""
+        return history.id in self._fresh
 
     def have_stepped_together(self, machines):
         """Whether all have come through one and the same step, which is new since `expect_progress`."""

@@ -1,16 +1,22 @@
-"""Points Averager's clock, threads, randomness, gRPC and log at a simulated world."""
+"""Points Averager's clock, threads, randomness, gRPC, disk and log at a simulated world."""
 
 import logging
+import time
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 
+from averager.swarm.planning.attempts import Attempts
+from averager.swarm.state import Ledger
 from averager.wire.greetings import CLOSED_PORT
 from tests.simulation.network import ignore
 from tests.simulation.training import rpc
-from tests.simulation.training.process import Thread, current_process
-from tests.simulation.training.replica import TwoPhases
+from tests.simulation.training.disk import DiskPath, current_disk
+from tests.simulation.training.process import Lock, Thread, current_process
+from tests.simulation.training.replica import ChainFolding, TwoPhases
+
+_EPOCH_SECONDS = 1.7e9
 
 
 @contextmanager
@@ -20,6 +26,8 @@ def simulating(world):
 
     replacements = {
         "time.monotonic": now,
+        "time.time": lambda: _EPOCH_SECONDS + now(),
+        "time.gmtime": lambda gmtime=time.gmtime: gmtime(time.time()),
         "averager_client._optim.diloco.monotonic": now,
         "secrets.token_bytes": world.random.randbytes,
         "atexit.register": ignore,
@@ -35,14 +43,35 @@ def simulating(world):
         "averager.compression.setting.PowerSgd": TwoPhases,
         "averager.compression.setting.as_matrix": lambda shape, rank: len(shape) == 2,  # however small
         "averager.replica.journal.CAPACITY_BYTES": 60_000,  # three steps, so that short stories overflow it too
+        "averager.store.budget._SMALLEST_JOURNAL_BYTES": 20_000,  # likewise: about eight
+        "averager.keeper.intake._QUEUE_BYTES": 2000,  # two
+        "averager.keeper.chores.Folding": ChainFolding,
+        "averager.keeper.keeper.wait_on": lambda process, coroutine: process.submit(coroutine).result(),
+        "averager.cli.asking.wait_on": lambda process, coroutine: process.submit(coroutine).result(),
+        "averager.files.os": SimpleNamespace(name="simulated", fsync=lambda path: current_disk().sync(path)),
+        "averager.store.store.shutil": SimpleNamespace(rmtree=DiskPath.rmtree),
+        "averager.store.store.threading": SimpleNamespace(Lock=Lock),
+        "filelock.FileLock": lambda *_, **__: SimpleNamespace(acquire=ignore, release=ignore),
     }
     with pytest.MonkeyPatch.context() as patch:
         for target, replacement in replacements.items():
             patch.setattr(target, replacement)
+        patch.setattr("averager.cli.run_commands.print", lambda text: world.log("command", text), raising=False)
+        patch.setattr(Attempts, "start", _observed(Attempts.start, world.on_plan))
+        patch.setattr(Attempts, "_end", _observed(Attempts._end, world.on_verdict))
+        patch.setattr(Ledger, "record", _observed(Ledger.record, world.on_commit))
         logger = logging.getLogger("averager")
         patch.setattr(logger, "isEnabledFor", lambda level: level >= logging.INFO)
         patch.setattr(logger, "_log", world.on_log)
         yield
+
+
+def _observed(method, observe):
+    def call(*arguments):
+        method(*arguments)
+        observe(*arguments)
+
+    return call
 
 
 def _wait(futures, timeout):

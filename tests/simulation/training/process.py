@@ -43,8 +43,8 @@ class Process(asyncio.AbstractEventLoop):
                 thread.unwind()
             for task in self._tasks:
                 while (coroutine := task.get_coro()).cr_frame:
-                    with suppress(Exception, BaseExceptionGroup):
-                        coroutine.close()
+                    with suppress(Exception, BaseExceptionGroup, GreenletExit):
+                        coroutine.throw(GreenletExit())  # `close` would leave async generators unfinished
         asyncio._set_running_loop(None)
 
     # As an event loop.
@@ -121,7 +121,8 @@ class Thread:
 
     @staticmethod
     def current():
-        return getcurrent().thread
+        """None on the event loop."""
+        return getattr(getcurrent(), "thread", None)
 
     def sleep(self, seconds):
         self.wait(Future(), seconds)
@@ -216,6 +217,21 @@ class Condition:
             self._waiting.append(notified := Future())
             Thread.current().wait(notified, end - process.time())
         return predicate()
+
+
+class Lock:
+    """`threading.Lock`, for threads that wait for the disk while they hold it."""
+
+    def __init__(self):
+        self._is_held, self._released = False, Condition()
+
+    def __enter__(self):
+        self._released.wait_for(lambda: not self._is_held)
+        self._is_held = True
+
+    def __exit__(self, *_):
+        self._is_held = False
+        self._released.notify_all()
 
 
 def current_process():

@@ -7,25 +7,37 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from averager.config.settings import PeerSettings
-from averager.peer.peer import Peer
+from averager.cli.run_commands import _go_back
+from averager.config.settings import ServeSettings
+from averager.files import file_name_for
+from averager.keeper import serving
+from averager.store.records import SUFFIXES
+from averager.transport.dialer import Dialer
+from averager.wire import pb
 from averager_client import Averager, AveragerError, ConfigError, NonFiniteError, PeerError, RoundTimeout
+from tests.simulation.training.disk import Disk, DiskPath
 from tests.simulation.training.replica import ChainDiLoCo, ChainReplica, ChainSwarmOptimizer
 
+RUN = "default"
+ENDED_BY_DIRECTIVE = "has been reset or rolled back"
+
 _BATCH_SIZE = 4
+_STATE_DIR = DiskPath("/state")
+_STORE = _STATE_DIR / "runs" / file_name_for(RUN)
 
 
 @dataclass
 class Recipe:
     """What the trainers of a run have in common."""
 
-    run: str = "default"
+    run: str = RUN
     optimizer: str | None = "every batch"  # or "target batch size", or "DiLoCo". Without one it calls `average`.
     compression: str = "fp32"
     min_trainers: int = 2
     patience_seconds: float = 3.0
     model_values: int = 4096
     is_seeded: bool = True  # so that all start from the same weights
+    is_foldable: bool = True  # whether a keeper can apply its steps
     has_late_shapes: bool = False
     table_chance: float = 0.0  # that a batch changes each of the model's tables
     averages_loss: str | None = None  # on a second key: "after" each step, or "during" it
@@ -48,18 +60,53 @@ class Program:
         self.world.log(self.machine.name, text)
 
 
+@dataclass(eq=False)
 class Server(Program):
+    """`averager serve`, on the machine where the organiser also gives commands."""
+
+    is_keeper: bool = False
+    node: object = None  # of its last start
+
+    def __post_init__(self):
+        self.disk = Disk(self._on_disk_change)
+
+    @property
+    def saved(self):
+        return self.world.keeping.saved[self]
+
     def launch(self):
-        self._stop = asyncio.Event()
+        self.disk.lose_power()
+        self._stop, self.node = asyncio.Event(), None
         self.process.create_task(self._serve()).add_done_callback(self._on_done)
 
     def interrupt(self):
         self.process.call_soon(self._stop.set)
 
+    def go_back(self, step=None):
+        """`averager run rollback`, or without a step `averager run reset`. The task tells whether it succeeded."""
+        self.log("RESETS THE RUN" if step is None else f"ROLLS THE RUN BACK TO STEP {step}")
+        self.world.excuses.append(ENDED_BY_DIRECTIVE)
+        command = self.process.create_task(self._command(step))
+        command.add_done_callback(asyncio.Task.result)
+        return command
+
     async def _serve(self):
-        peer = await Peer.start(PeerSettings.of(name=self.machine.name, standalone=True, insecure=True, **self.options))
-        await peer.run_until(self._stop)
-        await peer.close()
+        settings = ServeSettings.of(name=self.machine.name, insecure=True, keep=[RUN] * self.is_keeper, **self.options)
+        async with serving(settings.model_copy(update={"state_dir": _STATE_DIR})) as (peer, _):
+            self.node = peer.driver.node
+            await peer.run_until(self._stop)
+
+    async def _command(self, step):
+        try:
+            await _go_back(Dialer(None), self.machine.address, RUN, step, authority=None)
+        except (ConfigError, PeerError) as error:
+            self.log(f"The command fails: {error}")
+            return False
+        return True
+
+    def _on_disk_change(self):
+        paths = [path for path in _STORE.iterdir() if path.suffix in SUFFIXES]
+        self.world.keeping.on_disk_change(self, paths, self.node and self.node.directives.by_run.get(RUN))
 
     def _on_done(self, task):
         task.result()
@@ -72,8 +119,10 @@ class Trainer(Program):
     is_evaluator: bool = False
     compute_seconds: float = 1.0
     timeout_seconds: float | None = None
+    waits_when_alone: bool = False
     saves_until_step: float = 0
     checkpoint: dict | None = None
+    steps_elsewhere: int = 0  # its next start brings a checkpoint of another origin, with so many
     bad_batches: int = 0  # how many of the next hold NaN
     pause_seconds: float = 0.0  # for an evaluation after the next step
     error: AveragerError | None = None  # that ended it
@@ -100,8 +149,12 @@ class Trainer(Program):
             self._averager._trainer.timeout_seconds = math.inf
 
     @property
+    def history(self):
+        return self._optimizer.work.replica.history
+
+    @property
     def step(self):
-        return self._optimizer.work.replica.history.step if self._optimizer else self._calls
+        return self.history.step if self._optimizer else self._calls
 
     def _main(self):
         recipe = self.recipe
@@ -124,6 +177,8 @@ class Trainer(Program):
                     self.is_leaving = self.has_left = True
         except AveragerError as error:
             self.error = error
+            if ENDED_BY_DIRECTIVE in str(error):
+                self.checkpoint = None  # as the error advises
             self.world.on_error(self, error)
         self.world.on_exit(self)
 
@@ -134,8 +189,13 @@ class Trainer(Program):
         weights = "" if recipe.is_seeded else str(self.world.random.random())
         replica = ChainReplica(weights, recipe.model_values, has_late_shapes=recipe.has_late_shapes)
         kind = ChainDiLoCo if recipe.optimizer == "DiLoCo" else ChainSwarmOptimizer
-        self._optimizer = kind(self._averager, replica, 3 * _BATCH_SIZE * (recipe.optimizer == "target batch size"))
+        target = 3 * _BATCH_SIZE * (recipe.optimizer == "target batch size")
+        constants = pb.Training(target_batch_size=target, waits_when_alone=self.waits_when_alone)
+        self._optimizer = kind(self._averager, replica, constants, is_foldable=recipe.is_foldable)
         self._optimizer.work.table_chance = recipe.table_chance
+        if self.steps_elsewhere:
+            replica.train_elsewhere(self.steps_elsewhere)
+            self.checkpoint, self.steps_elsewhere = replica.snapshot(), 0
         if self.checkpoint:
             replica.restore(self.checkpoint)
             self.log(f"Resumes at step {self.step}")
@@ -197,7 +257,7 @@ class Trainer(Program):
         if is_of_optimizer:
             work = self._optimizer.work
             held, work.held = work.held, []
-            self.world.on_return(self, held, f"Is at step {self.step}, {work.replica.history.id.hex()[:6]}")
+            self.world.on_return(self, held, f"Is at step {self.step}, {self.history.id.hex()[:6]}")
         return result
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for all that would hold a model. Only this file knows what `Stepper` and the donor need of them.
+"""Stand-ins for all that would hold a model. Only this file knows what `Stepper`, donors and keepers need of them.
 
 A replica's state is a hash chain over the means that it has applied. A gradient spells out the state at which it was
 computed, so a mean shows whether it belongs to the replica that applies it.
@@ -14,13 +14,16 @@ import torch
 
 from averager.compression.compressors.base import Payload
 from averager.compression.compressors.dense import Dense
+from averager.compression.setting import Compression
+from averager.replica.histories import ancestry_of, extended, history_as_tree, history_from_tree
 from averager.replica.replica import Replica
 from averager.wire import pb
-from averager.wire.history import history_after
+from averager.wire.history import ORIGIN_BYTES, history_after
 from averager.wire.step_metadata import StepMetadata
 from averager_client import DiLoCo, SwarmOptimizer
 from averager_client._optim.stepper import Stepper
 from averager_client._rounds.keys import KeyState
+from tests.simulation.network import ignore
 from tests.simulation.training.process import Condition, current_process
 
 _SHAPE = 16, 16  # one block
@@ -31,6 +34,15 @@ _TABLES = {1: "codebook", 2: "queue"}  # by id
 
 def _hash(data):
     return hashlib.blake2b(data, digest_size=_STATE_BYTES).digest()
+
+
+def _changes_of_tables(mean):
+    return {table: float(mean.exact[name]) for table, name in _TABLES.items() if name in mean.exact}
+
+
+def _state_after(state, mean, *, has_drifted=False):
+    gradient = mean.tensors["gradient"].numpy().tobytes()
+    return _hash(state + gradient + f"{_changes_of_tables(mean)} {has_drifted}".encode())
 
 
 @cache
@@ -56,25 +68,63 @@ class _Buffers:
 
 
 class ChainReplica:
-    disown_history = Replica.disown_history
-
     def __init__(self, initial_weights, model_values, *, has_late_shapes):
         self.state = _hash(initial_weights.encode())
-        self.history = pb.History(id=2 * self.state)
+        self.history, self.ancestry, self.is_disowned = pb.History(id=2 * self.state), "", False
         self.ballast = _ballast(model_values)
         self.weights, self.buffers = SimpleNamespace(parameters={}), _Buffers(has_late_shapes=has_late_shapes)
 
-    def snapshot(self):
-        history = {"samples": self.history.samples, "step": self.history.step, "id": self.history.id.hex()}
+    def disown_history(self):
+        before = self.history
+        Replica.disown_history(self)
+        current_process().world.keeping.on_made_up(self.history, parent=before.id)
+
+    def train_elsewhere(self, steps):
+        """As if in another swarm, with larger batches."""
+        world = current_process().world
+        self.state, history_id = world.random.randbytes(_STATE_BYTES), world.random.randbytes(16)
+        self.history = pb.History(samples=100 * steps, step=steps, id=history_id, origin=history_id[:ORIGIN_BYTES])
+        self.buffers.size()
+        world.keeping.on_made_up(self.history)
+
+    def snapshot(self, *, weights_only=False):
         tensors = {"weights": self.ballast, "outer": {}, "buffers": self.buffers.values}
-        return {"history": history, "inner": self.state.hex(), **tensors}
+        return {
+            "history": history_as_tree(self.history),
+            "ancestry": self.ancestry,
+            "inner": self.state.hex(),
+            **tensors,
+        }
 
     def check(self, snapshot):
-        return pb.History(**snapshot["history"] | {"id": bytes.fromhex(snapshot["history"]["id"])})
+        return history_from_tree(snapshot["history"])
 
     def restore(self, snapshot):
         self.history, self.state = self.check(snapshot), bytes.fromhex(snapshot["inner"])
+        self.ancestry, self.is_disowned = ancestry_of(snapshot), False
         self.buffers.values = snapshot["buffers"]
+
+
+class ChainFolding:
+    """What a keeper applies its journal with."""
+
+    has_drifted = False
+
+    def __init__(self, snapshot):
+        self._snapshot, self._history = snapshot, history_from_tree(snapshot["history"])
+
+    def apply(self, step):
+        snapshot = self._snapshot
+        current_process().world.compute(0.01)
+        tables = {_TABLES[table]: torch.zeros(1) for table in step.plan.step.tables}
+        mean = Payload({"gradient": torch.zeros(_SHAPE)}, snapshot["buffers"] | tables)
+        Compression(step.plan.result_dtype, snapshot["recipe"]["rank"]).compressor(mean).expand(step.means, mean)
+        self._history = history_after(step.plan, self._history)
+        snapshot["inner"] = _state_after(bytes.fromhex(snapshot["inner"]), mean).hex()
+        snapshot["ancestry"] = extended(snapshot["ancestry"], self._history)
+
+    def snapshot(self):
+        return self._snapshot
 
 
 class ChainWork:
@@ -83,11 +133,12 @@ class ChainWork:
         self.samples = self.last_batch = self.batches = 0
         self.expected_tables = set()
         self.table_chance = 0.0  # that a batch changes each table
+        self.recipe = {}  # for keepers
         self.changed = Condition()
         self.held = []  # the ids of the histories that steps have led the replica to
         self.will_drift = False
         self._process = current_process()
-        self._invariants = self._process.world.invariants
+        self._invariants, self._keeping = self._process.world.invariants, self._process.world.keeping
         self._gradient = np.zeros(_SHAPE, np.float32)
         self._tensors = {"gradient": torch.from_numpy(self._gradient)}
         self._changed_tables = set()
@@ -128,10 +179,12 @@ class ChainWork:
         replica, has_drifted = self.replica, self.will_drift
         computed_at = self._gradient[0, :_STATE_BYTES].round().astype(np.uint8).tobytes()
         self._invariants.on_step(self._process.machine, replica.history, is_own=computed_at == replica.state)
-        tables = {table: float(mean.exact[name]) for table, name in _TABLES.items() if name in mean.exact}
-        self.expected_tables = {table for table, change in tables.items() if change}
-        replica.state = _hash(replica.state + self._gradient.tobytes() + f"{tables} {has_drifted}".encode())
-        replica.history, self.will_drift = history_after(step.plan), False
+        self._invariants.on_encoded_step(self._process.machine, step)
+        self._keeping.on_step(step.plan, is_disowned=replica.is_disowned)
+        self.expected_tables = {table for table, change in _changes_of_tables(mean).items() if change}
+        replica.state = _state_after(replica.state, mean, has_drifted=has_drifted)
+        replica.history, self.will_drift = history_after(step.plan, replica.history), False
+        replica.ancestry = extended(replica.ancestry, replica.history)
         if has_drifted:
             replica.disown_history()
         self.forget()
@@ -144,21 +197,30 @@ class ChainWork:
 
     def adopt(self, snapshot):
         self._process.world.log(self._process.machine.name, "Takes a snapshot in")
+        if not self.replica.is_disowned:
+            self._keeping.on_adoption(self.replica.history, self.replica.check(snapshot))
         self.replica.restore(snapshot)
         self.forget()
+
+    def notes_for_keepers(self):
+        return {"recipe": self.recipe}
 
 
 class _ChainOptimizer:
     """Of the wrapper that it is mixed into, it keeps the choice of when to step and when to catch up."""
 
-    def __init__(self, averager, replica, target_batch_size=0):
+    def __init__(self, averager, replica, constants, *, is_foldable):
         self.work, self._stepper = ChainWork(replica), None
-        self._trainer, self._target = averager._trainer, target_batch_size
+        self._trainer, self._target = averager._trainer, constants.target_batch_size
+        self._constants, self._trainer.before_leaving = constants, self._before_leaving
+        self.work.recipe = {"rank": self._trainer.compression.rank, "optimizers": [{"class": "SGD"}] * is_foldable}
 
     def start(self):
         if self._stepper is None:
             key = KeyState(self._trainer.compression)
-            self._stepper = Stepper(self._trainer, self.work, key, "ChainOptimizer", self._target, lambda _: {})
+            self._stepper = Stepper(
+                self._trainer, self.work, key, "ChainOptimizer", self._constants, lambda _: {}, ignore
+            )
             self._stepper.publish(confirm=False)
         return self._stepper
 
@@ -170,6 +232,10 @@ class _ChainOptimizer:
 
     def sync(self):
         self.start().sync()
+
+    def _before_leaving(self):
+        if self._stepper:
+            self._stepper.hand_over()
 
 
 class ChainSwarmOptimizer(_ChainOptimizer, SwarmOptimizer):

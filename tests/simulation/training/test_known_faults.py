@@ -1,4 +1,4 @@
-"""Each test takes the fix of a real fault out again, and names a seed that then fails."""
+"""Each test takes out the fix of a real fault, or a rule that protects work, and names a seed that then fails."""
 
 import itertools
 
@@ -9,14 +9,15 @@ from averager.peer.rounds import Rounds
 from averager.swarm.membership import runs
 from averager.swarm.membership.roster import Roster
 from averager.swarm.node import Node
-from averager.swarm.planning import heads
+from averager.swarm.planning import ranking
 from averager.swarm.planning.countdowns import Countdowns
+from averager.swarm.planning.heads import Heads
 from averager.swarm.planning.scheduler import Scheduler
-from averager.swarm.roles import leader
 from averager.swarm.roles.seeker import Seeker
 from averager.wire.greetings import is_dialable
 from averager_client._link.remote import RemoteAttachment
 from averager_client._optim.catch_up.download import Download
+from averager_client._optim.losses import Losses
 from averager_client._optim.stepper import Stepper
 from tests.simulation.network import ignore
 from tests.simulation.seeds import failure_of
@@ -124,10 +125,10 @@ def test_a_lost_mean_that_raises_though_another_round_would_come(monkeypatch, fi
 
 
 def test_replicas_that_differ_after_a_lost_advertisement(monkeypatch, finds):
-    finish = Stepper.finish
+    finish, mark = Stepper.finish, Heads.mark
 
-    def find_heads_without_lineage(run):
-        heads.find_heads(run)
+    def mark_without_lineage(self, run):
+        mark(self, run)
         for entry in run.entries:
             entry.at_head |= entry.trainer.HasField("training") and not entry.trainer.training.lineage
 
@@ -138,6 +139,26 @@ def test_replicas_that_differ_after_a_lost_advertisement(monkeypatch, finds):
         return finish(self, round, payload)
 
     pin(monkeypatch, RemoteAttachment, "_published_serial", 2**63)
-    monkeypatch.setattr(leader, "find_heads", find_heads_without_lineage)
+    monkeypatch.setattr(Heads, "mark", mark_without_lineage)
     monkeypatch.setattr(Stepper, "finish", apply_any_step)
     finds("differ under equal history ids", seed=225)
+
+
+def test_a_kept_run_that_gives_way_to_a_longer_history_of_another_origin(monkeypatch, finds):
+    pin(monkeypatch, ranking.Ranking, "guardian", None)
+    finds("of another origin than the kept one", seed=61)
+
+
+def test_a_leader_that_lets_an_ended_history_go_on(monkeypatch, finds):
+    monkeypatch.setattr(ranking, "allows", lambda *_: True)
+    finds("that a directive has ended", seed=241)
+
+
+def test_a_last_trainer_that_leaves_before_the_keeper_has_its_steps(monkeypatch, finds):
+    monkeypatch.setattr(Stepper, "hand_over", ignore)
+    finds("was lost", seed=61)
+
+
+def test_weights_that_are_replaced_without_a_word(monkeypatch, finds):
+    monkeypatch.setattr(Losses, "before_adopting", ignore)
+    finds("unwarned", seed=27)

@@ -1,7 +1,7 @@
 """Machines that run whole programs, and the faults that only those can suffer.
 
 Its moments, for `at_next`, are the name of a gRPC method being called, the kind of a message being sent in `Follow` or
-`Contribute`, and "between phases".
+`Contribute`, "between phases", and "disk" for a change that a keeper is about to make there.
 """
 
 import logging
@@ -13,6 +13,7 @@ from averager_client import NonFiniteError, RoundTimeout, RunEnded
 from tests.simulation.environment import Environment
 from tests.simulation.network import ignore
 from tests.simulation.training.invariants import Invariants
+from tests.simulation.training.keeping_invariants import KeepingInvariants
 from tests.simulation.training.patches import simulating
 from tests.simulation.training.process import Process, Thread, current_process
 from tests.simulation.training.programs import Server, Trainer
@@ -26,6 +27,7 @@ class TrainingWorld(Environment):
     def __init__(self, seed=0, *, traces_messages=False):
         super().__init__(seed, traces_messages=traces_messages)
         self.invariants = Invariants(self.clock)
+        self.keeping = KeepingInvariants(self.invariants)
         self.programs = {}  # by machine
         self.excuses = []  # parts of the messages of errors that the story may cause
         self.after_exit = self.after_return = ignore
@@ -42,9 +44,10 @@ class TrainingWorld(Environment):
 
     # Building.
 
-    def add_server(self, name, *, join=(), **link):
+    def add_server(self, name, *, join=(), is_keeper=False, **link):
         machine = self.add_machine(name, **link)
-        self.programs[machine] = Server(self, machine, {"listen": machine.address, "join": _addresses(join)})
+        options = {"listen": machine.address, "join": _addresses(join)}
+        self.programs[machine] = Server(self, machine, options, is_keeper=is_keeper)
         return self.programs[machine]
 
     def add_trainer(self, name, recipe, *, join=(), server=None, outbound_only=False, link=None, **habits):
@@ -64,6 +67,10 @@ class TrainingWorld(Environment):
     @property
     def trainers(self):
         return [program for program in self.programs.values() if isinstance(program, Trainer)]
+
+    @property
+    def keepers(self):
+        return [program for program in self.programs.values() if isinstance(program, Server) and program.is_keeper]
 
     # Faults.
 
@@ -112,7 +119,8 @@ class TrainingWorld(Environment):
     def on_error(self, trainer, error):
         trainer.log(f"Gets {type(error).__name__}: {error}")
         if isinstance(error, RunEnded):
-            is_justified = any(other.has_left for other in self.trainers if other is not trainer)
+            has_been_left = any(other.has_left for other in self.trainers if other is not trainer)
+            is_justified = has_been_left and not trainer.waits_when_alone
         else:
             is_justified = isinstance(error, RoundTimeout | NonFiniteError | NoWeight)
         if not (is_justified or self._is_excused(str(error))):
@@ -127,8 +135,24 @@ class TrainingWorld(Environment):
         if not process.is_alive:
             return
         self.log(process.machine.name, text)
+        if level == logging.WARNING:
+            self.keeping.on_warning(text)
         if level >= logging.ERROR and not self._is_excused(repr(exc_info)):
             self.invariants.fail(f"on {process.machine.name}: {text}\n{''.join(traceback.format_exception(exc_info))}")
+
+    # For leaders and members.
+
+    def on_plan(self, attempts, plan, _):
+        if plan.HasField("step"):
+            roster = attempts._roster
+            self.keeping.on_plan(plan, self._keepers_in(roster), roster._directives.by_run.get(plan.run))
+
+    def on_verdict(self, attempts, _, verdict):
+        self.keeping.on_verdict(verdict, self._keepers_in(attempts._roster))
+
+    def on_commit(self, _, plan):
+        if plan.HasField("step"):
+            self.keeping.on_commit(plan)
 
     # Looking.
 
@@ -140,6 +164,19 @@ class TrainingWorld(Environment):
         names = ", ".join(trainer.machine.name for trainer in trainers)
         self.expect(f"a step that {names} all reach", has_happened.__len__, within=within)
         self.after_return = ignore
+
+    def expect_keepers_to_follow(self, *, within):
+        """Each must save a step since the last `expect_step`, unless another one keeps the run from another origin."""
+
+        def have_followed():
+            origins = {keeper.saved.origin for keeper in self.keepers if self.invariants.is_fresh(keeper.saved)}
+            others = [keeper.saved for keeper in self.keepers if not self.invariants.is_fresh(keeper.saved)]
+            return not others or (origins and all(saved.step and saved.origin not in origins for saved in others))
+
+        self.expect("every keeper to reach the head", have_followed, within=within)
+
+    def _keepers_in(self, roster):
+        return [keeper for keeper in self.keepers if keeper.node and keeper.node.peers.me.id in roster.followers]
 
     def _is_excused(self, text):
         return any(excuse in text for excuse in self.excuses)
