@@ -1,4 +1,4 @@
-# A swarm on one machine: three peers, and five trainers in two runs.
+# A swarm on one machine: three peers, and five trainers in two runs. peer-1 keeps both runs on a volume.
 #
 #   docker compose up --build                  then open http://localhost:7780
 #   docker compose up --scale trainer-int8=3   more trainers
@@ -66,9 +66,14 @@ services:
     environment:
       <<: *peer-settings
       AVERAGER_ADVERTISE: peer-1
+      AVERAGER_KEEP: dense,low-rank
       AVERAGER_HTTP: "0.0.0.0:7780"
       AVERAGER_HTTP_ALLOW_HOST: localhost # the peer cannot see that its port is published on loopback only
     ports: ["127.0.0.1:${DASHBOARD_PORT:-7780}:7780"]
+    volumes:
+      - secret:/secret:ro
+      - state:/home/averager # a new volume takes this folder's owner. No other peer may share it.
+    stop_grace_period: 60s # a keeper takes up to 30 s to write the steps that it has queued
   peer-2:
     <<: *peer
     hostname: peer-2
@@ -99,3 +104,4 @@ services:
 
 volumes:
   secret:
+  state:

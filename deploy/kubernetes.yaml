@@ -1,4 +1,4 @@
-# Three standalone peers. docs/deployment.md has the steps to apply it.
+# Three standalone peers, which each keep a copy of one run. docs/deployment.md has the steps to apply it.
 apiVersion: v1
 kind: Service
 metadata:
@@ -12,7 +12,7 @@ spec:
     - { name: http, port: 7780 }
 ---
 apiVersion: apps/v1
-kind: StatefulSet
+kind: StatefulSet # not a Deployment, whose rolling update would start a second keeper on a volume that is locked
 metadata:
   name: averager
 spec:
@@ -26,9 +26,10 @@ spec:
       labels: { app.kubernetes.io/name: averager }
     spec:
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 60 # a keeper takes up to 30 s to write the steps that it has queued
       securityContext:
         runAsNonRoot: true
-        fsGroup: 10001
+        fsGroup: 10001 # lets the image's user write to the volume
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: peer
@@ -43,7 +44,9 @@ spec:
             - { name: AVERAGER_JOIN, value: "averager-0.averager,averager-1.averager,averager-2.averager" }
             - { name: AVERAGER_HTTP, value: "0.0.0.0:7780" }
             - { name: AVERAGER_LOG_FORMAT, value: json }
-            - { name: AVERAGER_MEMORY, value: 700MB } # for tensors: raise it and the request for a large model
+            - { name: AVERAGER_KEEP, value: my-run } # the name that the trainers give to Averager()
+            # This, the memory request and the volume suit a replica of up to 500 MB.
+            - { name: AVERAGER_MEMORY, value: 700MB }
             - { name: AVERAGER_STATE_DIR, value: /var/lib/averager }
             - { name: AVERAGER_SECRET_FILE, value: /etc/averager/secret }
           ports:
@@ -62,7 +65,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: { cpu: 500m, memory: 1Gi }
+            requests: { cpu: 500m, memory: 2Gi }
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
@@ -77,4 +80,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: { storage: 32Mi }
+          requests: { storage: 6Gi }

@@ -1,4 +1,7 @@
-"""The trainer of compose.yaml. It learns to tell the arms of a spiral apart, until it is stopped."""
+"""The trainer of compose.yaml. It learns to tell the arms of a spiral apart, until it is stopped.
+
+As a volunteer's script should, it goes on from wherever the run is, and waits for company when the others have left.
+"""
 
 import hashlib
 import math
@@ -10,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from averager_client import Averager, RunEnded, SwarmOptimizer
+from averager_client import Averager, SwarmOptimizer
 
 ARMS = 3
 WIDTH = 96
 BATCH_SIZE = 64
+EVALUATION_SIZE = 1024
 
 
 def spiral(size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -22,6 +26,12 @@ def spiral(size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     arms, radii = torch.randint(ARMS, (size,)), torch.rand(size)
     angles = 2 * math.pi * (arms / ARMS + radii) + 0.2 * torch.randn(size)
     return (3 * radii * torch.stack([angles.cos(), angles.sin()])).T.to(dtype), arms
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, dtype: torch.dtype) -> float:
+    points, arms = spiral(EVALUATION_SIZE, dtype)
+    return cross_entropy(model(points), arms).item()
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -34,7 +44,10 @@ def train(averager: Averager, dtype: torch.dtype, report_every: int) -> None:
     torch.manual_seed(averager.seed)  # its own data, and its own weights until it has met the others
     model = nn.Sequential(nn.Linear(2, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, ARMS))
     model.to(dtype)
-    optimizer = SwarmOptimizer(model, torch.optim.AdamW(model.parameters(), lr=5e-3), averager, batch_size=BATCH_SIZE)
+    inner = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    optimizer = SwarmOptimizer(model, inner, averager, batch_size=BATCH_SIZE, when_alone="wait")
+    optimizer.sync()
+    print(f"starting at step {optimizer.swarm_step}  loss {evaluate(model, dtype):.3f}")
 
     while True:
         points, arms = spiral(BATCH_SIZE, dtype)
@@ -52,10 +65,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave the run cleanly on `docker stop`
     run, peer, compression = os.environ["RUN"], os.environ["PEER"], os.environ["COMPRESSION"]
     with suppress(KeyboardInterrupt), Averager(run, peer=peer, compression=compression) as averager:
-        try:
-            train(averager, getattr(torch, os.environ["DTYPE"]), int(os.environ["REPORT_EVERY"]))
-        except RunEnded as ending:  # the others were stopped first
-            print(ending)
+        train(averager, getattr(torch, os.environ["DTYPE"]), int(os.environ["REPORT_EVERY"]))
 
 
 if __name__ == "__main__":

@@ -14,12 +14,21 @@ import yaml
 from averager import limits
 from averager.config.settings import ServeSettings
 from averager.config.sources import serve_settings, variable_warnings
+from averager.keeper.keeper import _WRITING_SECONDS
+from averager.peer.attachment import LINGER_SECONDS
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SERVICE, STATEFUL_SET = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
 POD = STATEFUL_SET["spec"]["template"]
 (CONTAINER,) = POD["spec"]["containers"]
+UNIT = (DEPLOY / "averager.service").read_text()
 PORTS = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
+SHUTDOWN_SECONDS = 2 * LINGER_SECONDS + _WRITING_SECONDS  # the peer lingers for peers, and again for trainers
+
+
+def in_unit(key: str) -> str:
+    (value,) = re.findall(rf"^{key}=(.*)$", UNIT, re.MULTILINE)
+    return value
 
 
 @pytest.fixture
@@ -38,15 +47,26 @@ def settings(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> ServeSettings:
 
 def test_systemd_finds_no_fault_with_the_unit(tmp_path: Path) -> None:
     unit = tmp_path / "averager.service"
-    unit.write_text((DEPLOY / unit.name).read_text().replace("/opt/averager", sys.prefix))
+    unit.write_text(UNIT.replace("/opt/averager", sys.prefix))
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert verdict.returncode == 0, verdict.stderr
     assert unit.name not in verdict.stderr  # a misspelt key is only a warning
 
 
 def test_the_unit_allows_an_open_file_for_every_call_that_a_peer_admits() -> None:
-    (limit,) = re.findall(r"^LimitNOFILE=(\d+)$", (DEPLOY / "averager.service").read_text(), re.MULTILINE)
-    assert int(limit) > limits.STREAMS + limits.PEERS
+    assert int(in_unit("LimitNOFILE")) > limits.STREAMS + limits.PEERS
+
+
+def test_the_unit_keeps_a_run_in_the_folder_that_systemd_makes(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("AVERAGER_SECRET", "the secret of this test")
+    config = DEPLOY / Path(in_unit("ExecStart").partition(" --config ")[2]).name
+    assert serve_settings(str(config)).keep
+    assert in_unit("Environment=AVERAGER_STATE_DIR") == f"%S/{in_unit('StateDirectory')}"
+
+
+def test_a_keeper_is_given_time_to_write_its_queue() -> None:
+    assert int(in_unit("TimeoutStopSec")) > SHUTDOWN_SECONDS
+    assert POD["spec"]["terminationGracePeriodSeconds"] > SHUTDOWN_SECONDS
 
 
 @pytest.mark.parametrize("resource", [SERVICE, STATEFUL_SET], ids=lambda resource: resource["kind"])
@@ -68,6 +88,14 @@ def test_a_pod_advertises_its_own_name_and_joins_every_replica(settings: ServeSe
     assert settings.listen == ("0.0.0.0", PORTS["grpc"])
     assert settings.advertise.host == f"{pods[0]}.lab.svc"
     assert list(settings.join) == [(pod, PORTS["grpc"]) for pod in pods]
+
+
+def test_each_pod_keeps_a_run_on_a_volume_of_its_own_that_it_can_write(settings: ServeSettings) -> None:
+    (claim,) = STATEFUL_SET["spec"]["volumeClaimTemplates"]
+    mounts = {mount["name"]: Path(mount["mountPath"]) for mount in CONTAINER["volumeMounts"]}
+    assert settings.keep
+    assert settings.state_dir == mounts[claim["metadata"]["name"]]
+    assert f"\nUSER {POD['spec']['securityContext']['fsGroup']}\n" in (DEPLOY / "Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("probe", ["startupProbe", "readinessProbe", "livenessProbe"])

@@ -14,6 +14,7 @@ COMPOSE_FILE = Path(__file__).parents[2] / "deploy" / "compose.yaml"
 COMMAND_SECONDS = 1800  # a build may download torch
 
 _REPORT = re.compile(r"^(\S+) +\| step (\d+)  trainers (\d+)  loss (\S+)  weights (\w+)$", re.MULTILINE)
+_START = re.compile(r"^(\S+) +\| starting at step (\d+)  loss (\S+)$", re.MULTILINE)
 
 
 class Failure(Exception):
@@ -29,6 +30,15 @@ class Report:
     trainers: int
     loss: float
     weights: str
+
+
+@dataclass(frozen=True)
+class Start:
+    """What train.py had once it had caught up, before a step of its own."""
+
+    container: str
+    step: int
+    loss: float
 
 
 class Project:
@@ -65,6 +75,9 @@ class Project:
         """The recent ones."""
         lines = _REPORT.findall(self.logs(*services, tail=100))
         return [Report(name, int(step), int(count), float(loss), weights) for name, step, count, loss, weights in lines]
+
+    def starts(self, services: list[str]) -> list[Start]:
+        return [Start(name, int(step), float(loss)) for name, step, loss in _START.findall(self.logs(*services))]
 
 
 @contextmanager

@@ -10,14 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from tests.deploy.project import Failure, Project, Report, temporary_project
+from tests.deploy.project import Failure, Project, Report, Start, temporary_project
 
 T = TypeVar("T")
 
 PEERS = ("peer-1", "peer-2", "peer-3")
+KEEPER = "peer-1"
 LATE_TRAINER = "trainer-int8"
 MIN_TRAINERS = 2
 LEARNT_LOSS = 0.3  # guessing scores 1.1
+TRAINED_LOSS = 0.7  # a model that has learnt stays below this, also after a bad step
 WAIT_SECONDS = 300
 POLL_SECONDS = 1
 
@@ -82,19 +84,44 @@ class Scenario:
     def the_replicas_end_equal_and_have_learnt(self) -> None:
         self._await_equal_replicas(PEERS, loss_below=LEARNT_LOSS)
 
+    def the_runs_outlive_every_trainer(self) -> None:
+        runs = self._runs(PEERS)
+        reached = {run: max(report.step for report in self.project.reports(services)) for run, services in runs.items()}
+        self._await_kept(reached)
+        self.project.compose("kill", *self.trainers)
+        self.project.compose("kill", KEEPER)
+        self._require_no_traceback()  # a container's log goes with it
+        self.project.compose("rm", "--force", KEEPER, *self.trainers)  # so that only the volume is left of the runs
+
+        self.project.compose("up", "--detach", "--wait", KEEPER)
+        self._await_swarm(PEERS)
+        kept = self._await_kept(reached)
+        self.replicas[LATE_TRAINER] = 1
+        self.project.compose("up", "--detach")
+        for run, services in runs.items():
+            starts = self._await_starts(services)
+            # The first two may take steps before a third has started.
+            require(min(start.step for start in starts) == kept[run], f"{run} was kept at {kept[run]}, but: {starts}")
+            require(all(start.loss < TRAINED_LOSS for start in starts), f"{run} lost what it had learnt: {starts}")
+            print(f"    {run}: newcomers went on from the keeper's step {kept[run]}", flush=True)
+        self._await_equal_replicas(PEERS)
+
     def everything_stops_cleanly(self) -> None:
         self.project.compose("stop", "--timeout", "60")
         containers = self.project.compose("ps", "--all", "--quiet").split()
         exits = self.project.docker("inspect", "--format", "{{.Name}} {{.State.ExitCode}}", *containers).splitlines()
         require(all(line.endswith(" 0") for line in exits), f"not all exited with 0: {exits}")
-        logs = self.project.logs()
-        require("Traceback" not in logs, f"a container printed a traceback:\n{logs[logs.find('Traceback') :][:5000]}")
+        self._require_no_traceback()
 
     def a_secret_is_kept_until_one_is_supplied(self) -> None:
         generated = self._store_secret()
         require(self._store_secret() == generated, "the generated secret changed")
         supplied = self.project.environment["AVERAGER_SECRET"] = secrets.token_hex(24)
         require(self._store_secret() == supplied, "the supplied secret was not used")
+
+    def _require_no_traceback(self) -> None:
+        logs = self.project.logs()
+        require("Traceback" not in logs, f"a container printed a traceback:\n{logs[logs.find('Traceback') :][:5000]}")
 
     def _store_secret(self) -> str:
         self.project.compose("run", "--rm", "-T", "secret")
@@ -126,6 +153,20 @@ class Scenario:
         status = self.project.status(next(peer for peer in peers if peer != self.killed))
         names = {peer["id"]: peer["name"] for peer in status["peers"]}
         return names.get(status["leader"]) if sorted(names.values()) == sorted(peers) else None
+
+    def _await_kept(self, least: dict[str, int]) -> dict[str, int]:
+        """Returns the step of each run that is on the keeper's disk."""
+
+        def saved_steps() -> dict[str, int] | None:
+            runs = self.project.status(KEEPER)["runs"]
+            saved = {run: keeper["saved_step"] for run in runs for keeper in runs[run]["keepers"]}
+            return saved if all(saved.get(run, 0) >= step for run, step in least.items()) else None
+
+        return wait_for(f"the keeper to hold at least the steps {least}", saved_steps)
+
+    def _await_starts(self, services: list[str]) -> list[Start]:
+        wait_for(f"{services} to catch up", lambda: len(self.project.starts(services)) == len(services))
+        return self.project.starts(services)
 
     def _await_equal_replicas(self, peers: tuple[str, ...], loss_below: float = float("inf")) -> None:
         runs = self._runs(peers)
@@ -162,6 +203,7 @@ STAGES = (
     Scenario.a_disconnected_peer_comes_back,
     Scenario.a_late_trainer_catches_up,
     Scenario.the_replicas_end_equal_and_have_learnt,
+    Scenario.the_runs_outlive_every_trainer,
     Scenario.everything_stops_cleanly,
     Scenario.a_secret_is_kept_until_one_is_supplied,
 )

@@ -25,19 +25,20 @@ class Display:
         self._console, self._steps = console, steps
         columns = "{task.description}", BarColumn(24), MofNCompleteColumn(), "{task.fields[note]}"
         self.progress = Progress(*columns, console=console, refresh_per_second=4, disable=not console.is_interactive)
-        self._bars = {role: self.progress.add_task(role.name, total=steps, note="not here yet") for role in roles}
-        self._losses = {role: deque[float](maxlen=SMOOTHED_STEPS) for role in roles}
+        names = [role.name for role in roles]
+        self._bars = {name: self.progress.add_task(name, total=steps, note="not here yet") for name in names}
+        self._losses = {name: deque[float](maxlen=SMOOTHED_STEPS) for name in names}
 
-    def show_step(self, role: Role, report: Stepped) -> None:
-        self._losses[role].append(report.loss)
-        note = f"loss {fmean(self._losses[role]):.2f}  sent {decimal(report.bytes_sent)}"
+    def show_step(self, name: str, report: Stepped) -> None:
+        self._losses[name].append(report.loss)
+        note = f"loss {fmean(self._losses[name]):.2f}  sent {decimal(report.bytes_sent)}"
         if self._console.is_interactive:
-            self.progress.update(self._bars[role], completed=report.step, note=note)
+            self.progress.update(self._bars[name], completed=report.step, note=note)
         elif report.step in (1, self._steps) or report.step % max(1, self._steps // LOG_LINES) == 0:
-            self._console.print(f"{role.name:10} step {report.step}/{self._steps}  {note}")
+            self._console.print(f"{name:10} step {report.step}/{self._steps}  {note}")
 
-    def show_death(self, role: Role) -> None:
-        self.progress.update(self._bars[role], note="killed")
+    def show_death(self, name: str) -> None:
+        self.progress.update(self._bars[name], note="killed")
 
     def announce(self, event: str) -> None:
         self._console.print(f"* {event}", style="bold yellow")

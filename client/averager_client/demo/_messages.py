@@ -1,10 +1,14 @@
-"""What the demo tells a trainer's process, and what it hears back."""
+"""What the demo tells a process, and what it hears back."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from averager_client.demo._text import Text
+
+RUN = "demo"
+KEEPER = "keeper"  # the name of its process and its peer
 
 
 @dataclass(frozen=True)
@@ -13,15 +17,26 @@ class Role:
     dtype: torch.dtype
     codec: str
     batch_size: int
+    weights_seed: int = 0
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainerJob:
     role: Role
     text: Text
     steps: int  # of the whole run
     last_step: int  # of this trainer
     join: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class KeeperJob:
+    folder: Path
+    step_to_report: int  # once it is on the disk
+    join: tuple[str, ...]
+
+
+Job = TrainerJob | KeeperJob
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Listening:
 @dataclass(frozen=True)
 class CaughtUp:
     step: int
+    weights_digest: str
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,12 @@ class Finished:
     leader: str | None
 
 
-Report = Listening | CaughtUp | Stepped | Finished
+@dataclass(frozen=True)
+class Saved:
+    step: int
+
+
+Report = Listening | CaughtUp | Stepped | Finished | Saved
 
 
 @dataclass(frozen=True)

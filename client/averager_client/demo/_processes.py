@@ -1,4 +1,4 @@
-"""The trainers' processes: starting them, hearing from them, and leaving none behind."""
+"""The processes of the trainers and the keeper: starting them, hearing from them, and leaving none behind."""
 
 import importlib
 import logging
@@ -14,57 +14,58 @@ from typing import TypeVar
 
 import torch
 
-from averager_client.demo._messages import Job, Report, Role, Stepped
+from averager_client.demo._keeper import keep
+from averager_client.demo._messages import Job, KeeperJob, Report, Stepped, TrainerJob
 from averager_client.demo._trainer import train
 
 R = TypeVar("R", bound=Report)
 
-# Forking spares each trainer seconds of imports. It is safe on Linux, since this process never makes an Averager.
+# Forking spares each process seconds of imports. It is safe on Linux, since this process never makes an Averager.
 if sys.platform == "linux":
     _CONTEXT = multiprocessing.get_context("fork")
 else:
     _CONTEXT = multiprocessing.get_context("spawn")
 
 
-class TrainerDied(Exception):
-    """A trainer's process ended, and not by the demo's doing."""
+class ProcessDied(Exception):
+    """A process ended, and not by the demo's doing."""
 
 
-class TrainerProcesses:
-    """One process for each role, idle until it is assigned a job."""
+class Processes:
+    """One process for each name, idle until it is assigned a job."""
 
-    def __init__(self, roles: Iterable[Role], on_step: Callable[[Role, Stepped], None]) -> None:
+    def __init__(self, names: Iterable[str], on_step: Callable[[str, Stepped], None]) -> None:
         self._on_step = on_step
-        self._latest: dict[tuple[Role, type], Report] = {}
+        self._latest: dict[tuple[str, type], Report] = {}
         importlib.import_module("torch._dynamo")  # else each trainer's optimizer would, and it is as slow as torch
         with ExitStack() as stack:
-            self._living = {role: stack.enter_context(closing(_Process(role.name))) for role in roles}
+            self._living = {name: stack.enter_context(closing(_Process(name))) for name in names}
             self.close = stack.pop_all().close
 
-    def assign(self, job: Job) -> None:
-        self._living[job.role].send(job)
+    def assign(self, name: str, job: Job) -> None:
+        self._living[name].send(job)
 
-    def kill(self, role: Role) -> None:
-        self._living.pop(role).kill()
+    def kill(self, name: str) -> None:
+        self._living.pop(name).kill()
 
-    def wait_for(self, role: Role, kind: type[R], condition: Callable[[R], bool] = lambda _: True) -> R:
-        """Listen to everyone until this trainer's latest report of a kind meets the condition."""
-        while not (isinstance(report := self._latest.get((role, kind)), kind) and condition(report)):
+    def wait_for(self, name: str, kind: type[R], condition: Callable[[R], bool] = lambda _: True) -> R:
+        """Listen to everyone until this process's latest report of a kind meets the condition."""
+        while not (isinstance(report := self._latest.get((name, kind)), kind) and condition(report)):
             self._listen()
         return report
 
     def _listen(self) -> None:
         ready = wait([process.pipe for process in self._living.values()])
-        for role, process in self._living.items():
+        for name, process in self._living.items():
             if process.pipe in ready:
                 report = process.receive()
-                self._latest[role, type(report)] = report
+                self._latest[name, type(report)] = report
                 if isinstance(report, Stepped):
-                    self._on_step(role, report)
+                    self._on_step(name, report)
 
 
 class _Process:
-    """The parent's end of one trainer's process."""
+    """The parent's end of one process."""
 
     def __init__(self, name: str) -> None:
         self.pipe, far_end = _CONTEXT.Pipe()
@@ -74,7 +75,7 @@ class _Process:
             self._process.start()
 
     def close(self) -> None:
-        self.kill()  # it has nothing to save
+        self.kill()  # nothing that it holds outlasts the demo
         self.pipe.close()
 
     def kill(self) -> None:
@@ -96,7 +97,7 @@ class _Process:
             yield
         except (EOFError, OSError) as error:
             self._process.join()
-            raise TrainerDied(f"{self._process.name} died with exit code {self._process.exitcode}") from error
+            raise ProcessDied(f"{self._process.name} died with exit code {self._process.exitcode}") from error
 
 
 @contextmanager
@@ -115,7 +116,11 @@ def _work(pipe: Connection) -> None:
     logging.disable(logging.WARNING)  # the parent reports a lost trainer, and log lines would tear its bars
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the pipe may notice the parent's death first
-        train(pipe.recv(), pipe.send)
+        match pipe.recv():
+            case TrainerJob() as job:
+                train(job, pipe.send)
+            case KeeperJob() as job:
+                keep(job, pipe.send)
 
 
 def _exit_with_parent() -> None:

@@ -8,21 +8,21 @@ from typing import NoReturn
 import torch
 
 from averager_client import Averager, SwarmOptimizer
-from averager_client.demo._messages import CaughtUp, Finished, Job, Listening, Report, Stepped
+from averager_client.demo._messages import RUN, CaughtUp, Finished, Listening, Report, Stepped, TrainerJob
 from averager_client.demo._model import Transformer, held_out_loss, make_optimizer, random_batches
 
 PATIENCE_SECONDS = 60  # on a busy machine too, only a dead trainer is left behind
 
 
-def train(job: Job, report: Callable[[Report], None]) -> NoReturn:
+def train(job: TrainerJob, report: Callable[[Report], None]) -> NoReturn:
     """Train up to the job's last step, then stay in the swarm until the process is ended."""
-    torch.manual_seed(0)
+    torch.manual_seed(job.role.weights_seed)
     model = Transformer()
     loss_before = held_out_loss(model, job.text.held_out)
     model.to(job.role.dtype)
 
     with Averager(
-        "demo",
+        RUN,
         name=job.role.name,
         compression=job.role.codec,
         join=job.join,
@@ -35,7 +35,7 @@ def train(job: Job, report: Callable[[Report], None]) -> NoReturn:
         inner, schedule = make_optimizer(model, job.steps)
         optimizer = SwarmOptimizer(model, inner, averager, batch_size=job.role.batch_size, scheduler=schedule)
         optimizer.sync()  # step() would catch up too, but would not say to where
-        report(CaughtUp(optimizer.swarm_step))
+        report(CaughtUp(optimizer.swarm_step, _digest(_float32_weights(optimizer))))
 
         batches = random_batches(job.text.training, job.role.batch_size, averager.seed)
         meter = _Meter(model, optimizer, averager)
@@ -46,8 +46,7 @@ def train(job: Job, report: Callable[[Report], None]) -> NoReturn:
             optimizer.step()
             report(meter.after_step(loss.item()))
 
-        # A bf16 model holds the run's weights rounded. The optimizer has them in float32.
-        weights = optimizer.state_dict()["shared"]["weights"]
+        weights = _float32_weights(optimizer)
         loss_after = held_out_loss(_model_with(weights), job.text.held_out)
         report(Finished(loss_before, loss_after, _digest(weights), _leader(averager)))
         while True:
@@ -81,6 +80,12 @@ def _leader(averager: Averager) -> str | None:
     status = averager.status()
     names = {trainer["peer"]: trainer["name"] for run in status["runs"].values() for trainer in run["trainers"]}
     return names.get(status["leader"])
+
+
+def _float32_weights(optimizer: SwarmOptimizer) -> dict[str, torch.Tensor]:
+    """A bf16 model holds the run's weights rounded, so these come from the optimizer."""
+    weights: dict[str, torch.Tensor] = optimizer.state_dict()["shared"]["weights"]
+    return weights
 
 
 def _model_with(weights: dict[str, torch.Tensor]) -> Transformer:
