@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test simulate fuzz lint proto bench bench-scale bench-robustness bench-quality bench-training chaos
-.PHONY: conformance test-examples compose-test check-install check-manifests
+.PHONY: demo test simulate fuzz lint proto bench bench-scale bench-robustness bench-quality bench-training
+.PHONY: bench-keeper chaos conformance test-examples compose-test check-install check-manifests
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
@@ -48,6 +48,10 @@ bench: .venv-bench/installed
 bench-training: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.training $(ARGS)
 
+# Needs root, 18 GB of memory and 30 GB of disk. For less than everything: make bench-keeper ARGS="--rows dense"
+bench-keeper: .venv/installed-dev
+	$(BIN)/python -m benchmarks.keeper $(ARGS)
+
 # Downloads distilgpt2.
 test-examples: .venv-examples/installed
 	.venv-examples/bin/pytest --confcutdir tests/examples tests/examples
@@ -63,7 +67,7 @@ bench-quality: .venv/installed-dev
 	$(BIN)/python $(PIP) matplotlib
 	$(BIN)/python -m benchmarks.quality $(ARGS)
 
-# Needs root, and ten minutes. For fewer: make chaos ARGS="--minutes 2"
+# Needs root, and twenty minutes. For less: make chaos ARGS="--storms kept --minutes 2"
 chaos: .venv/installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 

@@ -1,6 +1,6 @@
 """Kills, freezes and cuts off the peers of a swarm at work, and checks every result. Needs root.
 
-Exits with 1 if any result was wrong, or any trainer printed a traceback.
+Exits with 1 if any result was wrong, or any process printed a traceback.
 """
 
 import argparse
@@ -9,23 +9,30 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import hosts
-from benchmarks.chaos import storm
-from benchmarks.chaos.report import report
+from benchmarks.chaos import report, storm
+from benchmarks.chaos.kept import report as kept_report
+from benchmarks.chaos.kept import storm as kept_storm
+
+STORMS = {"rounds": (storm.run, report.report), "kept": (kept_storm.run, kept_report.report)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10, help="for how long faults strike (default: 10)")
+    parser.add_argument("--storms", nargs="+", choices=STORMS, default=list(STORMS), help="default: both")
+    parser.add_argument("--minutes", type=float, default=10, help="for how long each storm lasts (default: 10)")
     parser.add_argument("--seed", type=int, default=0, help="chooses the faults (default: 0)")
     arguments = parser.parse_args()
     if not hosts.available():
         parser.error(hosts.available().reason)
 
-    logs = Path(tempfile.mkdtemp(prefix="averager-chaos-"))
-    print(f"Each trainer's log and results are in {logs}", file=sys.stderr)
-    record = storm.run(60 * arguments.minutes, arguments.seed, logs)
-    print(report(record))
-    return 1 if record.violations or record.crashes else 0
+    failed = False
+    for run, describe in (STORMS[name] for name in arguments.storms):
+        logs = Path(tempfile.mkdtemp(prefix="averager-chaos-"))
+        print(f"Each process's log and results are in {logs}", file=sys.stderr)
+        record = run(60 * arguments.minutes, arguments.seed, logs)
+        print(describe(record), end="\n\n", flush=True)
+        failed |= bool(record.violations or record.crashes)
+    return int(failed)
 
 
 if __name__ == "__main__":

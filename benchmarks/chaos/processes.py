@@ -87,12 +87,12 @@ class Process:
         self._process.join()
 
 
-def until(condition: Callable[[], T], what: str) -> T:
+def until(condition: Callable[[], T], what: str, seconds: float = LONGEST_WAIT_S) -> T:
     """Polls, since nothing announces most of what happens in another process."""
-    deadline = time.monotonic() + LONGEST_WAIT_S
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {LONGEST_WAIT_S} s for {what}")
+            raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(0.02)
     return found
 

@@ -1,21 +1,16 @@
 """A trainer that averages on command and checks what it gets, and the handle on its process."""
 
 import itertools
-import logging
-import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
-
-import torch
 
 from averager_client import Averager, AveragerError, RoundResult
 from benchmarks.chaos.contributions import LIVES, Stamp, Tensors, contribution, digest, flaw_in, stamps_in, weight_of
 from benchmarks.chaos.outcomes import Journal, Outcome
-from benchmarks.chaos.processes import LONGEST_WAIT_S, Place, Process
+from benchmarks.chaos.processes import Place
+from benchmarks.chaos.workers import Worker
 
 CALL_TIMEOUT_S = 30
 LOW_RANK = "low-rank"  # The key whose tensors include a matrix. On any other, PowerSGD finds nothing to factor.
@@ -68,14 +63,11 @@ class Trainer:
         return outcome
 
 
-class TrainerProcess(Process):
+class TrainerProcess(Worker):
     def __init__(self, place: Place, name: str, **options: Any) -> None:
         """`options` are the `Averager`'s."""
-        self.name = name
         self._journal = Journal(place.log.with_suffix(".jsonl"))
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            super().__init__(place, _obey, theirs, name, self._journal, options)
+        super().__init__(place, name, Trainer, name, self._journal, options)
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -111,29 +103,7 @@ class TrainerProcess(Process):
         timeout: float = CALL_TIMEOUT_S,
     ) -> None:
         """Starts calls of `average`, one after another. It awaits no answer, since a fault may strike first."""
-        self._pipe.send((Trainer.begin, (calls, key, values, pause_s, then_exit, timeout), False))
-
-    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Returns `function(trainer, *arguments)`, as run in the trainer's process."""
-        self._pipe.send((function, arguments, True))
-        if not self._pipe.poll(LONGEST_WAIT_S):
-            raise TimeoutError(f"{self.name} did not answer {function.__name__} in {LONGEST_WAIT_S} s")
-        return self._pipe.recv()
-
-    def kill(self) -> None:
-        super().kill()
-        self._pipe.close()
-
-
-def _obey(pipe: Connection, name: str, journal: Journal, options: dict[str, Any]) -> None:
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {name} %(levelname)s %(message)s")
-    torch.set_num_threads(1)
-    trainer = Trainer(name, journal, options)
-    while True:
-        function, arguments, wants_answer = pipe.recv()
-        answer = function(trainer, *arguments)
-        if wants_answer:
-            pipe.send(answer)
+        self.tell(Trainer.begin, calls, key, values, pause_s, then_exit, timeout)
 
 
 def _record(outcome: Outcome, result: RoundResult, mean: Tensors, own: Stamp) -> None:

@@ -12,12 +12,17 @@ class PeakMemory:
         this = psutil.Process()
         self._pids = [process.pid for process in [this, *this.children(recursive=True)]]
         for pid in self._pids:
-            Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the high-water mark.
-        self._start_bytes = self._high_water_bytes()
+            reset_peak(pid)
+        self._start_bytes = sum(map(peak_bytes, self._pids))
 
     def extra_bytes(self) -> int:
-        return self._high_water_bytes() - self._start_bytes
+        return sum(map(peak_bytes, self._pids)) - self._start_bytes
 
-    def _high_water_bytes(self) -> int:
-        lines = (line for pid in self._pids for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-        return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))
+
+def peak_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))
+
+
+def reset_peak(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")

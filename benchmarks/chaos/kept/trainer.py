@@ -1,0 +1,47 @@
+"""A trainer that steps until it is killed, and writes down each state that it has held."""
+
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from averager_client import Averager, SwarmOptimizer
+from benchmarks.chaos.kept.recipe import COMPRESSION, Recipe
+
+_COMPUTE_S = 0.1
+
+
+class Sighting(NamedTuple):
+    """One trainer's state after `sync()` or `step()`."""
+
+    name: str
+    seed: int  # of its first weights. It tells a trainer from its former self.
+    at: float  # on the monotonic clock
+    step: int
+    digest: str
+
+
+def train(name: str, seed: int, sightings: Path, options: dict[str, Any]) -> None:
+    """`options` are the `Averager`'s."""
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {name} %(levelname)s %(message)s")
+    torch.set_num_threads(1)
+    recipe, averager = Recipe(seed), Averager(name=name, compression=COMPRESSION, **options)
+    optimizer = SwarmOptimizer(
+        recipe.model, recipe.inner, averager, batch_size=1, scheduler=recipe.scheduler, when_alone="wait"
+    )
+    optimizer.sync()
+    with sightings.open("a", buffering=1) as file:
+        while True:
+            sighting = Sighting(name, seed, time.monotonic(), optimizer.swarm_step, recipe.digest())
+            file.write(json.dumps(sighting) + "\n")
+            time.sleep(_COMPUTE_S)
+            recipe.set_gradients(optimizer.swarm_step)
+            optimizer.step()
+
+
+def read_sightings(path: Path) -> list[Sighting]:
+    *whole_lines, _ = path.read_text().split("\n")
+    return sorted((Sighting(*json.loads(line)) for line in whole_lines), key=lambda sighting: sighting.at)
