@@ -289,6 +289,7 @@ def test_200_rounds_aborted_after_their_first_chunk_leak_nothing(any_swarm, capl
         together(waiting.result, lambda: failing.average(ones.clone()))
 
     abort(1)  # opens the connections that are kept from round to round
+    wait_until_gone(lambda: open_resources()["RemoteAttachment._tell"])  # a server's tasks change as it accepts a call
     before = open_resources()
 
     abort(150)
