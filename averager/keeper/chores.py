@@ -22,7 +22,8 @@ class CannotRestore(Exception):
 
 def fold(store: Store, stopping: threading.Event) -> bool:
     """Adds a snapshot of the head. Returns whether its weights have drifted from the trainers'."""
-    head, (base, *journal) = store.contents.head, store.contents.chain
+    contents = store.contents  # read once, since another thread adds steps
+    head, (base, *journal) = contents.head, contents.chain
     try:
         folding = Folding(base.read()[0]["snapshot"])
         for record in journal:
