@@ -45,8 +45,7 @@ def obey(store: Store, directive: pb.Directive) -> None:
     if directive.HasField("rollback_step") and contents.head.origin not in directive.ended_origins:
         if (record := contents.held(directive.rollback_id)) is None:
             raise CannotRestore(f"it does not hold step {directive.rollback_step}")
-        for needed in contents.chain_to(record):
-            needed.verify()
+        contents.verify_up_to(record)
         target = record.history
 
     def is_given_up(history: pb.History) -> bool:

@@ -63,8 +63,7 @@ class Donor:
     async def _send_history(self, step: int, pipe: Pipe) -> None:
         contents = self._store.contents
         if record := contents.held_at(step):
-            for needed in contents.chain_to(record):
-                await asyncio.to_thread(needed.verify)
+            await asyncio.to_thread(contents.verify_up_to, record)
             await send(pipe, Document({"history": history_as_tree(record.history)}).pieces(STATE_CHUNK_BYTES))
 
     async def _send_weights(self, pipe: Pipe) -> None:

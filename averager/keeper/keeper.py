@@ -119,19 +119,19 @@ class Keeper:
             case Fetch(request, status):
                 failure = await self._fetch(request, status)
             case Fold():
-                base = self.store.contents.chain[0]
-                try:
-                    if await asyncio.to_thread(chores.fold, self.store, self._stopping) and not agenda.has_drifted:
-                        agenda.has_drifted = True
-                        logger.warning(
-                            "The kept weights of run %r differ from its trainers', and need reloading.",
-                            self.run,
-                        )
-                except chores.CannotFold as error:
-                    logger.warning("The steps of run %r need a new snapshot from a trainer: %s.", self.run, error)
-                    agenda.unfoldable_id = base.history.id
-                agenda.is_fold_wanted = False
+                await self._fold()
         self._failure = failure
+
+    async def _fold(self) -> None:
+        agenda, base = self._agenda, self.store.contents.chain[0]
+        try:
+            if await asyncio.to_thread(chores.fold, self.store, self._stopping) and not agenda.has_drifted:
+                agenda.has_drifted = True
+                logger.warning("The kept weights of run %r differ from its trainers', and need reloading.", self.run)
+        except chores.CannotFold as error:
+            logger.warning("The steps of run %r need a new snapshot from a trainer: %s.", self.run, error)
+            agenda.unfoldable_id = base.history.id
+        agenda.is_fold_wanted = False
 
     async def _fetch(self, request: pb.StateRequest, status: pb.HeadStatus) -> str:
         """Returns why it failed, if it did."""

@@ -47,6 +47,11 @@ class Contents:
             chain.append(self._held[chain[-1].parent])
         return chain[::-1]
 
+    def verify_up_to(self, record: Record) -> None:
+        """Raises `Damaged` unless all the files that this history needs are sound."""
+        for needed in self.chain_to(record):
+            needed.verify()
+
     def steps_after(self, history_id: bytes) -> list[Record] | None:
         """Up to the head. None if they are not all here."""
         steps, current = [], self.head.id
