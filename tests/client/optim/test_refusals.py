@@ -20,20 +20,20 @@ def split_at(index):
 
 
 @pytest.mark.parametrize(
-    ("usual", "odd", "message"),
+    ("usual", "odd", "hidden", "message"),
     [
-        ({}, {"model": mlp(hidden=65)}, r"'0\.bias' has shape \(65,\) here, and \(64,\) there"),
-        ({}, {"inner": adamw}, "AdamW.* here, .*SGD.* there"),
-        ({"inner": split_at(2)}, {"inner": split_at(1)}, r"\[1, 3\].* here, .*\[2, 2\].* there"),
-        ({}, {"target_batch_size": BATCH}, "target_batch_size=8.* here, .*target_batch_size=None.* there"),
-        ({}, {"kind": functools.partial(DiLoCo, local_steps=1)}, "DiLoCo.* here, .*SwarmOptimizer.* there"),
+        ({}, {}, 65, r"'0\.bias' has shape \(65,\) here, and \(64,\) there"),
+        ({}, {"inner": adamw}, 64, "AdamW.* here, .*SGD.* there"),
+        ({"inner": split_at(2)}, {"inner": split_at(1)}, 64, r"\[1, 3\].* here, .*\[2, 2\].* there"),
+        ({}, {"target_batch_size": BATCH}, 64, "target_batch_size=8.* here, .*target_batch_size=None.* there"),
+        ({}, {"kind": functools.partial(DiLoCo, local_steps=1)}, 64, "DiLoCo.* here, .*SwarmOptimizer.* there"),
     ],
     ids=["shapes", "inner optimizer", "groups", "target", "kind"],
 )
-def test_a_trainer_that_does_not_fit_is_refused_and_the_others_go_on(swarm, usual, odd, message):
+def test_a_trainer_that_does_not_fit_is_refused_and_the_others_go_on(swarm, usual, odd, hidden, message):
     learners = [Learner(averager, **usual) for averager in swarm.trainers(2, patience=3600)]
     train(learners, 1)
-    stranger = Learner(swarm.trainer(), **odd)
+    stranger = Learner(swarm.trainer(), mlp(hidden=hidden), **odd)
     refused = start(stranger.step, batch(0))
     wait_until_offered(stranger.averager)
     train(learners, 2)
