@@ -71,8 +71,10 @@ class Agenda:
         is_outdated = status and directive and status.head.era < directive.era  # the leader has yet to hear of it
         if status and not is_outdated and (fetch := self._next_fetch(contents, own, status, now)):
             return fetch
-        is_due = len(contents.journal) >= _LONGEST_UNFOLDED or journal_fullness(contents) >= _FULLNESS_TO_FOLD
-        return Fold() if self.can_fold(contents) and contents.journal and (is_due or self.is_fold_wanted) else None
+        is_long = len(contents.journal) >= _LONGEST_UNFOLDED or journal_fullness(contents) >= _FULLNESS_TO_FOLD
+        is_idle = status and status.is_deserted and own.id == contents.head.id  # so the next newcomer need not wait
+        is_due = is_long or is_idle or self.is_fold_wanted
+        return Fold() if self.can_fold(contents) and contents.journal and is_due else None
 
     def can_fold(self, contents: Contents) -> bool:
         return any(base.is_foldable and base.history.id != self.unfoldable_id for base in contents.chain[:1])

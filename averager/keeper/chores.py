@@ -5,8 +5,8 @@ import threading
 
 from averager.replica.folding import Folding
 from averager.replica.histories import history_as_tree
-from averager.replica.steps import CommittedStep
 from averager.store import Damaged, Store
+from averager.store.excerpts import unread_step
 from averager.wire import pb
 
 logger = logging.getLogger("averager")
@@ -29,7 +29,7 @@ def fold(store: Store, stopping: threading.Event) -> bool:
         for record in journal:
             if stopping.is_set():
                 return False
-            folding.apply(CommittedStep.from_tree(record.read()[0]["step"]))
+            folding.apply(unread_step(record))
         snapshot = folding.snapshot() | {"history": history_as_tree(head)}
     except (Damaged, OSError):
         raise

@@ -11,6 +11,7 @@ import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,20 @@ _DTYPE_NAMES = """
 _DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split()}
 
 Blob = bytearray | torch.Tensor
+MakeBlob = Callable[[list[Any], int], object]  # from its entry in the header, and its size
 
 
 class NotPlain(TypeError):
     pass
+
+
+@dataclass(frozen=True)
+class Span:
+    """Stands for a tensor or byte string that has not been read: its entry in the header, and where its bytes lie."""
+
+    entry: list[Any]
+    start: int
+    stop: int
 
 
 def plain_copy(tree: Any) -> Any:
@@ -68,12 +79,13 @@ def plain_part(mapping: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Document:
-    """The tree must not change while its bytes are being read."""
+    """The tree must not change while its bytes are being read. An outline's document has only its `header`."""
 
     def __init__(self, tree: Any) -> None:
         self._blobs: list[bytes | memoryview | torch.Tensor] = []
         header = json.dumps([VERSION, self._describe(tree)]).encode()
-        self._blobs.insert(0, len(header).to_bytes(8, "little") + header)
+        self.header = len(header).to_bytes(8, "little") + header
+        self._blobs.insert(0, self.header)
         self.size_bytes = sum(len(blob) if isinstance(blob, bytes) else blob.nbytes for blob in self._blobs)
 
     def pieces(self, piece_bytes: int) -> Iterator[bytes]:
@@ -95,6 +107,8 @@ class Document:
         return digest.digest()
 
     def _describe(self, tree: Any) -> Any:
+        if isinstance(tree, Span):
+            return tree.entry
         if isinstance(tree, torch.Tensor):
             self._blobs.append(tree)
             return ["tensor", str(tree.dtype).removeprefix("torch."), list(tree.shape)]
@@ -116,7 +130,6 @@ class Reader:
         self._largest_bytes = largest_bytes
         self._buffer = memoryview(b"")
         self._digest = hashlib.sha256()
-        self._blobs: list[Blob] = []
         self.size_bytes = self.read_bytes = 0  # of the document being read
 
     def read(self, preview: Callable[[Any], None] = lambda _: None) -> Any:
@@ -125,18 +138,14 @@ class Reader:
         `preview` sees the tree before its tensors have values. It may raise to save reading them, and the tensors
         that it takes out of the tree take no memory.
         """
-        self._digest, self._blobs, self.size_bytes, self.read_bytes = hashlib.sha256(), [], 0, 0
-        length = int.from_bytes(self._take(8), "little")
-        if length > _LONGEST_HEADER:
-            raise ProtocolError(f"a document's header has {length} bytes, and the limit is {_LONGEST_HEADER}")
-        try:
-            version, skeleton = json.loads(self._take(length))
-            if version != VERSION:
-                raise ProtocolError(f"a document has version {version!r}, and this release reads {VERSION}")
-            tree = self._build(skeleton)
-        except (ValueError, TypeError, KeyError, RecursionError, RuntimeError, OverflowError) as error:
-            raise ProtocolError(f"a document's header is malformed: {error}") from None
-        blobs, self._blobs = self._blobs, []
+        blobs: list[Blob] = []
+
+        def allocate(entry: list[Any], size: int) -> Blob:
+            is_bytes = entry[0] == "bytes"
+            blobs.append(bytearray(size) if is_bytes else torch.empty(entry[2], dtype=_DTYPES[entry[1]], device="cpu"))
+            return blobs[-1]
+
+        tree = self._read_header(allocate)
         preview(tree)
         wanted = set(map(id, tensors_in(tree)))
         for blob in blobs:
@@ -151,28 +160,47 @@ class Reader:
             raise ProtocolError("a document does not match its hash")
         return tree
 
-    def _build(self, node: Any) -> Any:
+    def outline(self) -> Any:
+        """Reads only a header, unchecked, and returns its tree with a `Span` for each tensor and byte string."""
+
+        def locate(entry: list[Any], size: int) -> Span:
+            stop = self.read_bytes + self.size_bytes
+            return Span(entry, stop - size, stop)
+
+        return self._read_header(locate)
+
+    def _read_header(self, make_blob: MakeBlob) -> Any:
+        self._digest, self.size_bytes, self.read_bytes = hashlib.sha256(), 0, 0
+        length = int.from_bytes(self._take(8), "little")
+        if length > _LONGEST_HEADER:
+            raise ProtocolError(f"a document's header has {length} bytes, and the limit is {_LONGEST_HEADER}")
+        try:
+            version, skeleton = json.loads(self._take(length))
+            if version != VERSION:
+                raise ProtocolError(f"a document has version {version!r}, and this release reads {VERSION}")
+            return self._build(skeleton, make_blob)
+        except (ValueError, TypeError, KeyError, RecursionError, RuntimeError, OverflowError) as error:
+            raise ProtocolError(f"a document's header is malformed: {error}") from None
+
+    def _build(self, node: Any, make_blob: MakeBlob) -> Any:
         match node:
             case ["tensor", str(name), list(shape)] if all(type(n) is int and n >= 0 for n in shape):
-                self._reserve(math.prod(shape) * _DTYPES[name].itemsize)
-                self._blobs.append(torch.empty(shape, dtype=_DTYPES[name], device="cpu"))
-                return self._blobs[-1]
+                return make_blob(node, self._reserve(math.prod(shape) * _DTYPES[name].itemsize))
             case ["bytes", int(length)] if length >= 0:
-                self._reserve(length)
-                self._blobs.append(bytearray(length))
-                return self._blobs[-1]
+                return make_blob(node, self._reserve(length))
             case ["dict", list(pairs)]:
-                return {self._build(key): self._build(value) for key, value in pairs}
+                return {self._build(key, make_blob): self._build(value, make_blob) for key, value in pairs}
             case ["list" | "tuple" as kind, list(items)]:
-                return (list if kind == "list" else tuple)(map(self._build, items))
+                return (list if kind == "list" else tuple)(self._build(item, make_blob) for item in items)
             case _ if type(node) in _SCALARS:
                 return node
         raise ValueError("an entry is of no known kind")
 
-    def _reserve(self, size: int) -> None:
+    def _reserve(self, size: int) -> int:
         self.size_bytes += size
         if self.size_bytes > self._largest_bytes:
             raise OverLimit(f"a document is larger than {self._largest_bytes} bytes, far beyond this model's state")
+        return size
 
     def _take(self, size: int) -> bytearray:
         data = bytearray(size)

@@ -6,12 +6,11 @@ the inner optimizers if they are torch's own.
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from averager.compression.chunks import Encoded
 from averager.compression.compressors.base import Named, Payload
 from averager.compression.setting import Compression
 from averager.replica.buffers import Buffers
@@ -62,13 +61,16 @@ class Folding:
         step.require_lengths(compressor.lengths())
         if metadata.sketch and math.isfinite(metadata.sketch[0]):
             self.has_drifted |= not distance(metadata.sketch, sketch(self._weights.values())) <= self._largest_gap
-        compressor.expand(step.means, mean)
+        factors = list(map(list, step.means)) if compressor.phases > 1 else None  # small, and needed for each part
+        bounds = list(itertools.accumulate((padded(place.numel()) for place in places.values()), initial=0))
+        spans = dict(zip(places, itertools.pairwise(bounds), strict=True))
+        compressor.expand(factors or [step.last_chunks_in(bounds[-1], math.inf)], mean)
         self._buffers.apply(mean.exact, unused, metadata.counters)
 
         def expand_in_parts() -> Iterator[Named]:
             for names in _parts_of(self._weights, without=unused):
                 part = self._room_for({name: places[name] for name in names})
-                means = step.means if self._rank else [_chunks_of(part, places, step.means[0])]
+                means = factors or [step.last_chunks_in(spans[names[0]][0], spans[names[-1]][1])]
                 compressor.expand(means, Payload({**places, **part}, mean.exact))
                 yield part
 
@@ -140,15 +142,9 @@ def _build_optimizers(snapshot: Tree) -> InnerOptimizer:
     return inner
 
 
-def _chunks_of(part: Named, weights: Named, chunks: Sequence[Encoded]) -> list[Encoded]:
-    """Of a dense mean. Going through all chunks for each part would take as long as the rest of a fold."""
-    bounds = itertools.pairwise(itertools.accumulate((padded(w.numel()) for w in weights.values()), initial=0))
-    spans = [span for name, span in zip(weights, bounds, strict=True) if name in part]
-    return [chunk for chunk in chunks if chunk.stop > spans[0][0] and chunk.offset < spans[-1][1]]
-
-
 def _parts_of(weights: Named, without: Container[str]) -> Iterator[list[str]]:
-    limit = max(sum(weight.numel() for weight in weights.values()) / _PARTS, _SMALLEST_PART)
+    sizes = [weight.numel() for weight in weights.values()]
+    limit = max(sum(sizes) / _PARTS, _SMALLEST_PART, *sizes)
     names, values = list[str](), 0
     for name in (name for name in weights if name not in without):
         if names and values + weights[name].numel() > limit:

@@ -7,7 +7,7 @@ import errno
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Self
 
 from averager.errors import AveragerError, ConfigError, ProtocolError
 from averager.files import writing_whole
-from averager.replica.documents import HASH_BYTES, Document, Reader
+from averager.replica.documents import HASH_BYTES, Document, Reader, Span
 from averager.replica.histories import history_as_tree, history_from_tree
 from averager.wire import pb
 
@@ -89,12 +89,16 @@ class Record:
         bounds = list(itertools.accumulate(sizes, initial=label.size_bytes + HASH_BYTES))
         return replace(self, saved_at=saved_at, bounds=bounds)
 
-    def read(self, preview: Callable[[Any], None] = lambda _: None) -> list[Any]:
-        """Each document's tree. `preview` is as for `Reader.read`."""
-        with _reading(self), self.path.open("rb") as file:
-            file.seek(self.bounds[0])
-            reader = Reader(_pieces_of(file, _PIECE_BYTES), self.size_bytes)
-            return [reader.read(preview) for _ in self.bounds[1:]]
+    def read(self) -> list[Any]:
+        """Each document's tree."""
+        with self._reader() as reader:
+            return [reader.read() for _ in self.bounds[1:]]
+
+    def outline(self) -> Any:
+        """The first document's tree, with spans for `bytes_in`. The whole file is checked on the way."""
+        self.verify()
+        with self._reader() as reader:
+            return reader.outline()
 
     def pieces(self, index: int = 0) -> Iterator[bytes]:
         """The bytes of one document. Its hash comes last, and only if it matches."""
@@ -109,18 +113,24 @@ class Record:
                 raise ValueError("it does not match its hash")
         yield digest.digest()
 
-    def bytes_in(self, spans: Sequence[tuple[int, int]]) -> Iterator[bytes]:
-        """From each start to its stop, unchecked."""
+    def bytes_in(self, spans: Iterable[Span]) -> Iterator[bytes]:
+        """Of spans in the `outline`."""
         with _reading(self), self.path.open("rb") as file:
-            for start, stop in spans:
-                file.seek(start)
-                for first in range(start, stop, _PIECE_BYTES):
-                    yield file.read(min(stop - first, _PIECE_BYTES))
+            for span in spans:
+                file.seek(self.bounds[0] + span.start)
+                for first in range(span.start, span.stop, _PIECE_BYTES):
+                    yield file.read(min(span.stop - first, _PIECE_BYTES))
 
     def verify(self) -> None:
         for index in range(len(self.bounds) - 1):
             for _ in self.pieces(index):
                 pass
+
+    @contextmanager
+    def _reader(self) -> Iterator[Reader]:
+        with _reading(self), self.path.open("rb") as file:
+            file.seek(self.bounds[0])
+            yield Reader(_pieces_of(file, _PIECE_BYTES), self.size_bytes)
 
 
 def _pieces_of(file: BinaryIO, piece_bytes: int) -> Callable[[], list[bytes]]:

@@ -33,7 +33,7 @@ def of_disk(results: dict[Row, DiskUse]) -> Iterator[Table]:
 def _step_cells(row: Row, times: StepTimes) -> Cells:
     return {
         "run": row.title,
-        "links, Mbit/s": f"{row.trainers_mbit:g}, server {row.server_mbit:g}",
+        "links, Mbit/s": f"{row.trainers_mbit:g}{' behind NAT' * row.is_behind_nat}, server {row.server_mbit:g}",
         "compute": f"{row.compute_s:g}",
         "without": ", ".join(f"{turn.step_s:.3f}" for turn in times.plain),
         "with": ", ".join(f"{turn.step_s:.3f}" for turn in times.kept),

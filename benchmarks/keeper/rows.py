@@ -1,6 +1,6 @@
 """The runs that are kept, one for each row of the tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 STUDIES = "steps", "memory", "disk"
 
@@ -15,6 +15,7 @@ class Row:
     compute_s: float = 1.0  # Before each step of the swarm. The trainers sleep, as they would beside a GPU.
     trainers_mbit: float = 100
     server_mbit: float = 1000
+    is_behind_nat: bool = False  # Then the trainers only contribute, as most volunteers do.
     warmup_steps: int = 3
     timed_steps: int = 10  # Enough for a fold to begin and end.
     studies: tuple[str, ...] = STUDIES
@@ -31,22 +32,19 @@ class Row:
 
 _SMALL, _LARGE = 25_000_000, 250_000_000
 
+_POWERSGD = Row("powersgd", _SMALL, "powersgd:4", 64, compute_s=0.25, timed_steps=85, studies=("steps", "memory"))
+_LARGE_DENSE = Row("large", _LARGE, "fp16", 6, compute_s=5, trainers_mbit=1000, server_mbit=10_000)
+
 ROWS = {
     row.name: row
     for row in [
         Row("dense", _SMALL, "fp16", 6, warmup_steps=8, timed_steps=16),
         Row("slow-server", _SMALL, "fp16", 6, server_mbit=100, studies=("steps",)),
-        Row(
-            "powersgd",
-            _SMALL,
-            "powersgd:4",
-            64,
-            compute_s=0.25,
-            server_mbit=100,
-            timed_steps=85,
-            studies=("steps", "memory"),
-        ),
+        Row("slow-server-nat", _SMALL, "fp16", 6, server_mbit=100, is_behind_nat=True, studies=("steps",)),
+        _POWERSGD,
+        replace(_POWERSGD, name="powersgd-slow-server", server_mbit=100, studies=("steps",)),
         Row("diloco", _SMALL, "int8", 8, is_diloco=True, studies=("memory",)),
-        Row("large", _LARGE, "fp16", 6, compute_s=5, trainers_mbit=1000, server_mbit=10_000),
+        _LARGE_DENSE,
+        replace(_LARGE_DENSE, name="large-nat", is_behind_nat=True, studies=("steps",)),
     ]
 }

@@ -45,6 +45,7 @@ class Swarm:
     def add_trainer(self, host: Host, name: str, seed: int) -> Worker:
         options = {"name": name, "join": self.server_host.ip, "secret": self._secret}
         options |= {"min_trainers": len(self.trainer_hosts), "bandwidth": self.row.trainers_mbit}
+        options["outbound_only"] = self.row.is_behind_nat
         trainer = Worker(Place(self._scratch / "log", host), name, Learner, self.row, seed, options)
         self._stack.callback(trainer.kill)
         os.sched_setaffinity(trainer.pid, _OTHER_CORES or [_SERVERS_CORE])

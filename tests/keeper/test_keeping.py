@@ -104,6 +104,29 @@ def test_it_applies_the_steps_of_torchs_optimizers_bit_for_bit(swarm, tmp_path, 
     assert_same(kept["inner"]["state"], own["inner"]["state"])
 
 
+@pytest.mark.parametrize("compression", ["int8", "powersgd:2"])
+def test_a_model_of_many_chunks_is_folded_in_parts_as_soon_as_its_trainers_have_left(swarm, tmp_path, compression):
+    def wide(seed):
+        layers = nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 1100), nn.Linear(1100, 1000), nn.Linear(1000, 1000)
+        return seeded(lambda: nn.Sequential(*layers, nn.Linear(1000, 4)), seed)
+
+    server = keeping(swarm, tmp_path)
+    veteran = learner(
+        swarm, server, model=wide, max_grad_norm=0.1, trainer={"compression": compression, "min_trainers": 1}
+    )
+    for step in range(3):
+        train([veteran], 1, first=step)
+        wait_until_kept(server, step + 1)
+    expected = veteran.shared
+    assert len(contents_of(server).journal) == 2
+
+    leave(veteran)
+
+    wait_until(lambda: not contents_of(server).journal, "the keeper has folded")
+    kept = contents_of(server).chain[0].read()[0]["snapshot"]
+    assert_same([kept["weights"], kept["buffers"]], [expected["weights"], expected["buffers"]])
+
+
 def test_the_steps_of_another_optimizer_are_left_for_trainers_to_replay(swarm, tmp_path):
     server, options = keeping(swarm, tmp_path), {"inner": functools.partial(Homemade, lr=0.1, momentum=0.9)}
     veterans = pair(swarm, server, **options)

@@ -10,6 +10,7 @@ from averager.wire.formats import megabits
 from averager.wire.vector import length_of
 
 _LONG_WAIT = 0.5  # of an attempt's time
+_FULL_LINK = 0.8, 1.05  # of its stated speed. Headers and latency take the rest.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +22,8 @@ class Evidence:
     fractions: dict[str, float]  # that each participant reduced
     bottlenecks: frozenset[str]  # those that the reducers spent most of the time waiting for
     eligible: frozenset[str]  # those that could have had a share
-    receivers: frozenset[str] = frozenset()  # the contributors that have only a keeper
+    receivers: frozenset[str]  # the contributors that have only a keeper
+    stated_mbps: Mapping[str, float]  # by the peers' own hints
 
     @classmethod
     def of(
@@ -31,14 +33,15 @@ class Evidence:
         flows: Mapping[str, Iterable[pb.Flow]],
         began_at: float,
         ended_at: float,
+        stated_mbps: Mapping[str, float],
     ) -> Self:
         """`flows` holds each peer's incoming streams."""
-        contributors = [contribution.peer for contribution in plan.contributions]
-        fractions = dict.fromkeys(contributors, 0.0) | fractions_of(plan.shares)
+        peers = [contribution.peer for contribution in plan.contributions]
+        contributors, fractions = frozenset(peers), dict.fromkeys(peers, 0.0) | fractions_of(plan.shares)
         size = megabits(length_of(plan.shares), plan.result_dtype)
         bottlenecks = _bottlenecks(flows, ended_at - began_at).intersection(fractions)
-        receivers = frozenset(contributors) - {c.peer for c in plan.contributions if not c.is_keeper}
-        return cls(began_at, ended_at, size, frozenset(contributors), fractions, bottlenecks, eligible, receivers)
+        receivers = contributors - {c.peer for c in plan.contributions if not c.is_keeper}
+        return cls(began_at, ended_at, size, contributors, fractions, bottlenecks, eligible, receivers, stated_mbps)
 
     @property
     def seconds(self) -> float:
@@ -59,6 +62,15 @@ class Evidence:
     def underused(self) -> frozenset[str]:
         """The peers whose links seem to have had time to spare."""
         return frozenset(self.fractions) - self.bottlenecks if self.bottlenecks else frozenset()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the slowest links have no share left to lose, so that no other shares would have been quicker."""
+        rates, (low, high) = self.rates_mbps, _FULL_LINK
+        unshared = (peer for peer in self.senders if not self.fractions[peer] and self.stated_mbps.get(peer))
+        if any(low <= rates[peer] / self.stated_mbps[peer] <= high for peer in unshared):
+            return True
+        return bool(self.underused) and not any(self.fractions[peer] for peer in self.bottlenecks)
 
     def seconds_at(self, mbps: Mapping[str, float]) -> float:
         """How long the attempt would have taken on links of these speeds."""

@@ -64,9 +64,8 @@ class ProbeSchedule:
             # Each is tried twice, since TCP takes a round to find that a link has recovered.
             self._candidates, self._streak_needed = 2 * _candidate_probes(evidence), _SHORTEST_STREAK
             return None
-        is_settled = self._underused and not any(evidence.fractions[peer] for peer in evidence.bottlenecks)
-        if is_settled and self._since_turn < _LONGEST_PAUSE:
-            return None  # the slowest links have no share left to lose
+        if (is_settled := evidence.is_settled) and self._since_turn < _LONGEST_PAUSE:
+            return None
         if self._underused and self._streak >= self._streak_needed and not is_settled:
             self._streak, self._streak_needed = 0, min(2 * self._streak_needed, _LONGEST_PAUSE)
             return Probe(self._underused, _LARGE_BOOST)

@@ -193,8 +193,9 @@ class Attempts:
             self._statistics.committed(plan)
             if not attempt.adopted:
                 self._speeds.keep_only(self._roster.followers)
-                evidence = Evidence.of(plan, attempt.eligible, self._flows(attempt), attempt.opened_at, self._clock.now)
-                self._speeds.observe(evidence)
+                hints = {peer: entry.info.bandwidth_mbps for peer, entry in self._roster.followers.items()}
+                flows, now = self._flows(attempt), self._clock.now
+                self._speeds.observe(Evidence.of(plan, attempt.eligible, flows, attempt.opened_at, now, hints))
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"

@@ -48,7 +48,7 @@ class Links:
             waited = max(busy[sender], busy[reducer])
             flows[reducer].append(pb.Flow(sender=sender, fraction=1, seconds=waited, is_upload=True))
         seconds = max(busy.values())
-        self.speeds.observe(Evidence.of(plan, frozenset(self.mbps), flows, self._now, self._now + seconds))
+        self.speeds.observe(Evidence.of(plan, frozenset(self.mbps), flows, self._now, self._now + seconds, self._hints))
         self._now += seconds + 1
         return seconds
 
@@ -145,3 +145,13 @@ def test_a_keepers_fast_server_is_not_taken_to_be_like_the_trainers():
     assert not any(probe.is_levelling for probe in probes if probe)
     assert 0 < sum(probe is not None for probe in probes[100:]) <= 5
     assert links.shares == {"k": 1}
+
+
+def test_senders_whose_links_are_as_full_as_their_hints_say_are_seldom_probed():
+    links = Links(hints={"a": 100, "b": 100, "k": 1000}, a=100, b=100, k=1000)
+    assert max(links.rounds(60)) < 1.15 / 100
+
+
+def test_senders_that_understate_their_links_still_come_to_help_a_slow_server():
+    links = Links(hints={"a": 100, "b": 100, "k": 1000}, a=1000, b=1000, k=200)
+    assert statistics.median(links.rounds(150)[-20:]) == near(1 / 200)
