@@ -23,7 +23,7 @@ class Fence:
     """The moment at which tensors were handed over, in the streams that were current on that thread."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._events = {d: _backend(d).current_stream(d).record_event() for d in _devices_with_streams(tensors)}
+        self._events = {d: current_stream(d).record_event() for d in _devices_with_streams(tensors)}
 
     @contextmanager
     def passed(self) -> Iterator[None]:
@@ -36,10 +36,14 @@ class Fence:
             yield
 
 
+def current_stream(device: torch.device) -> Any:
+    return _backend(device).current_stream(device)
+
+
 def finish_work(tensors: Iterable[torch.Tensor]) -> None:
     """Waits for what this thread has queued on their devices, so that another thread's stream may follow."""
     for device in _devices_with_streams(tensors):
-        _backend(device).current_stream(device).synchronize()
+        current_stream(device).synchronize()
 
 
 def finish_all_streams(tensors: Iterable[torch.Tensor]) -> None:

@@ -72,7 +72,7 @@ class Agenda:
         if status and not is_outdated and (fetch := self._next_fetch(contents, own, status, now)):
             return fetch
         is_long = len(contents.journal) >= _LONGEST_UNFOLDED or journal_fullness(contents) >= _FULLNESS_TO_FOLD
-        is_idle = status and status.is_deserted and own.id == contents.head.id  # so the next newcomer need not wait
+        is_idle = status and status.has_no_trainers and own.id == contents.head.id  # so the next newcomer need not wait
         is_due = is_long or is_idle or self.is_fold_wanted
         return Fold() if self.can_fold(contents) and contents.journal and is_due else None
 

@@ -6,22 +6,23 @@ the inner optimizers if they are torch's own.
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from averager.compression.compressors.base import Named, Payload
+from averager.compression.compressors.base import Means, Named, Payload
 from averager.compression.setting import Compression
 from averager.replica.buffers import Buffers
 from averager.replica.buffers.slots import Slots
 from averager.replica.histories import ancestry_of, extended, history_as_tree, history_from_tree
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.local_state import iterates_in
+from averager.replica.parts import parts_of
 from averager.replica.replica import Tree
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
-from averager.replica.updates import clipping_factor, scale, take_outer_step
+from averager.replica.updates import clipping_factor, norm_for_clipping, scale, take_outer_step
 from averager.replica.weights import Weights
 from averager.wire.history import history_after
 from averager.wire.step_metadata import DRIFT, LARGEST_DRIFT, distance
@@ -29,8 +30,6 @@ from averager.wire.vector import padded
 
 _OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _CLASSES = {name: getattr(torch.optim, name) for name in _OPTIMIZERS.split() if hasattr(torch.optim, name)}
-_PARTS = 16  # in which a mean is expanded, to save memory
-_SMALLEST_PART = 2**20  # values
 
 
 def is_foldable(snapshot: Mapping[str, Any]) -> bool:
@@ -61,17 +60,19 @@ class Folding:
         step.require_lengths(compressor.lengths())
         if metadata.sketch and math.isfinite(metadata.sketch[0]):
             self.has_drifted |= not distance(metadata.sketch, sketch(self._weights.values())) <= self._largest_gap
-        factors = list(map(list, step.means)) if compressor.phases > 1 else None  # small, and needed for each part
         bounds = list(itertools.accumulate((padded(place.numel()) for place in places.values()), initial=0))
         spans = dict(zip(places, itertools.pairwise(bounds), strict=True))
+        factors: Means = list(map(list, step.means)) if compressor.phases > 1 else []  # small, and in each part
         compressor.expand(factors or [step.last_chunks_in(bounds[-1], math.inf)], mean)
         self._buffers.apply(mean.exact, unused, metadata.counters)
+        used = sorted((name for name in places if name not in unused), key=compressor.kinds)  # factored ones together
+        exact = {name: tensor.to("meta") for name, tensor in mean.exact.items()}
 
         def expand_in_parts() -> Iterator[Named]:
-            for names in _parts_of(self._weights, without=unused):
+            for names in parts_of({name: places[name] for name in used}):
                 part = self._room_for({name: places[name] for name in names})
                 means = factors or [step.last_chunks_in(spans[names[0]][0], spans[names[-1]][1])]
-                compressor.expand(means, Payload({**places, **part}, mean.exact))
+                compressor.expand(means, Payload({**places, **part}, exact))
                 yield part
 
         self._update(metadata.settings, expand_in_parts)
@@ -103,9 +104,11 @@ class Folding:
             for part in parts():
                 take_outer_step(self._weights, self._snapshot["outer"], settings, part)
             return
-        self._inner.set_hyperparameters(settings["groups"])
-        max_norm, gradients = settings["max_grad_norm"], (gradient for part in parts() for gradient in part.values())
-        factor = None if max_norm is None else clipping_factor(gradients, max_norm)
+        self._inner.wrapped.set_hyperparameters(settings["groups"])
+        factor = None
+        if (max_norm := settings["max_grad_norm"]) is not None:
+            norms = {name: norm_for_clipping(gradient) for part in parts() for name, gradient in part.items()}
+            factor = clipping_factor([norms[name] for name in self._weights if name in norms], max_norm)
         for part in parts():
             if factor is not None:
                 scale(part.values(), factor)
@@ -140,17 +143,3 @@ def _build_optimizers(snapshot: Tree) -> InnerOptimizer:
     inner = InnerOptimizer(WrappedOptimizers(optimizers, []), Weights(parameters))
     inner.restore(snapshot["inner"], {})
     return inner
-
-
-def _parts_of(weights: Named, without: Container[str]) -> Iterator[list[str]]:
-    sizes = [weight.numel() for weight in weights.values()]
-    limit = max(sum(sizes) / _PARTS, _SMALLEST_PART, *sizes)
-    names, values = list[str](), 0
-    for name in (name for name in weights if name not in without):
-        if names and values + weights[name].numel() > limit:
-            yield names
-            names, values = [], 0
-        names.append(name)
-        values += weights[name].numel()
-    if names:
-        yield names

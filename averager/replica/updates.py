@@ -1,6 +1,6 @@
 """What a step does to a replica under each of the two optimizers."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +13,7 @@ from averager.replica.drift import MATMUL_GAP, DriftDetector
 from averager.replica.inner import InnerOptimizer
 from averager.replica.inner.randomness import seeded
 from averager.replica.replica import Replica, Tree
-from averager.replica.weights import Weights, float32_zeros
+from averager.replica.weights import Weights
 
 _ROW = 1024
 _LONGEST_PLAIN_SUM = 4 * _ROW
@@ -37,8 +37,10 @@ class GradientReplica(Replica):
 
     def _update(self, settings: Tree, means: Named) -> None:
         if settings["max_grad_norm"] is not None:
-            scale(means.values(), clipping_factor(means.values(), settings["max_grad_norm"]))
-        self.inner.set_hyperparameters(settings["groups"])
+            scale(
+                means.values(), clipping_factor(list(map(norm_for_clipping, means.values())), settings["max_grad_norm"])
+            )
+        self.inner.wrapped.set_hyperparameters(settings["groups"])
         with ExitStack() as guards:
             if self.inner.wrapped.runs_foreign_code:
                 guards.enter_context(self.buffers.keeping_changes())
@@ -54,8 +56,8 @@ class DilocoReplica(Replica):
 
     def __init__(self, weights: Weights, buffers: Buffers, inner: InnerOptimizer) -> None:
         super().__init__(weights, buffers, inner)
-        self._anchor = {name: weight.clone() for name, weight in weights.values.items()}
-        self.outer_state = float32_zeros(self._anchor)
+        self._anchor = weights.placement.copies(weights.parameters)
+        self.outer_state = weights.placement.zeros(self._anchor)
 
     @property
     def shared_weights(self) -> dict[str, torch.Tensor]:
@@ -72,10 +74,10 @@ def take_outer_step(weights: Named, momenta: Named, settings: Tree, changes: Nam
         weights[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
 
 
-def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
-    """The one that `clip_grad_norm_` applies."""
-    norms = list(map(_norm, gradients)) or [torch.zeros((), device="cpu")]
-    return (max_norm / (_norm(stack_on(norms[0].device, norms)) + 1e-6)).clamp(max=1.0)
+def clipping_factor(norms: list[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """The one that `clip_grad_norm_` applies to gradients with these norms."""
+    norms = norms or [torch.zeros((), device="cpu")]
+    return (max_norm / (norm_for_clipping(stack_on(norms[0].device, norms)) + 1e-6)).clamp(max=1.0)
 
 
 def scale(gradients: Collection[torch.Tensor], factor: torch.Tensor) -> None:
@@ -84,7 +86,7 @@ def scale(gradients: Collection[torch.Tensor], factor: torch.Tensor) -> None:
         gradient.mul_(factors[gradient.device])
 
 
-def _norm(tensor: torch.Tensor) -> torch.Tensor:
+def norm_for_clipping(tensor: torch.Tensor) -> torch.Tensor:
     """Row by row. On a CPU, `vector_norm` keeps one running sum, which is off by up to 1% after 16 million values."""
     if tensor.numel() <= _LONGEST_PLAIN_SUM:
         norm: torch.Tensor = torch.linalg.vector_norm(tensor)

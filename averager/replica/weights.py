@@ -1,11 +1,12 @@
-"""The parameters that train, with float32 master weights for those that are narrower."""
+"""The parameters that train, with master weights for those that are narrower than float32, or offloaded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from averager.compression.compressors.base import Named
+from averager.replica.placement import Parameters, Placement
 
 
 def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -16,66 +17,57 @@ def laid_out_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor
 
 
 class Weights:
-    def __init__(self, parameters: dict[str, torch.nn.Parameter]) -> None:
-        self.parameters = parameters
-        self._masters = {name: p.detach().float() for name, p in parameters.items() if p.element_size() < 4}
+    def __init__(
+        self, parameters: dict[str, torch.nn.Parameter], placement: Placement | None = None, *, has_masters: bool = True
+    ) -> None:
+        """Without masters the inner optimizer works on the parameters themselves, as in plain PyTorch."""
+        self.parameters, self.placement, self.has_masters = parameters, placement or Placement(), has_masters
+        mastered = {name: p for name, p in parameters.items() if has_masters and self.placement.needs_master(p)}
+        self._masters, self._mastered = self.placement.copies(mastered), list(mastered)
 
     @property
     def values(self) -> dict[str, torch.Tensor]:
-        """The weights at full precision. After changing them, call `write_back`."""
-        return {name: self._masters.get(name, parameter.detach()) for name, parameter in self.parameters.items()}
+        """The weights as the inner optimizer has them. After changing them, call `write_back`."""
+        masters = self._masters
+        return {name: masters[name] if name in masters else p.detach() for name, p in self.parameters.items()}
 
     @property
     def device(self) -> torch.device:
-        """The first weight's."""
-        return next(iter(self.parameters.values())).device
+        """The one on which the inner optimizer has the first weight."""
+        name, parameter = next(iter(self.parameters.items()))
+        return self._masters.get(name, parameter).device
 
     def write_back(self) -> None:
-        for name, master in self._masters.items():
-            self.parameters[name].detach().copy_(master)
+        self.placement.write(self._masters, self.parameters)
 
     def assign(self, values: Named) -> None:
-        for name, weight in self.values.items():
-            weight.copy_(values[name])
-        self.write_back()
+        for name, master in self._masters.items():
+            master.copy_(values[name])
+        self.placement.write({**values, **self._masters}, self.parameters)
 
     def detach(self) -> None:
         """Keeps every weight apart from its parameter, which may then hold other values until `attach`."""
-        self._masters = {name: p.detach().clone() for name, p in self.parameters.items()} | self._masters
+        self._masters |= {name: p.detach().clone() for name, p in self.parameters.items() if name not in self._masters}
 
     def attach(self) -> None:
         self.write_back()
-        self._masters = {name: m for name, m in self._masters.items() if self.parameters[name].element_size() < 4}
+        self._masters = {name: self._masters[name] for name in self._mastered}
 
     def adopt_edits(self) -> None:
-        """What the user has done to a narrow parameter, such as clamping it, must not be lost with the next step."""
-        for name, master in self._masters.items():
-            parameter = self.parameters[name].detach()  # its version would not show an edit through `.data`
-            torch.where(master.to(parameter.dtype) == parameter, master, parameter, out=master)
+        """What the user has done to a parameter, such as clamping it, must not be lost with the next step."""
+        parameters = {name: self.parameters[name] for name in self._masters}  # a version would miss edits of `.data`
+        for master, shown in self.placement.side_by_side(self._masters, parameters):
+            torch.where(master.to(shown.dtype) == shown, master, shown, out=master)
 
     @contextmanager
-    def at_full_precision(self, gradients: Mapping[str, torch.Tensor | None]) -> Iterator[None]:
-        """Swaps the master weights and these gradients into the parameters, for the inner optimizer to work on.
-
-        Outside the block `param_groups` holds the model's own parameters, where scalers and clipping look.
-        """
-        before = {name: (parameter.data, parameter.grad) for name, parameter in self.parameters.items()}
+    def optimizing(self) -> Iterator[Parameters]:
+        """Inside, the inner optimizer works on `values`. Yields the parameters that it sees, with no gradients."""
         values = self.values
         try:
-            for name, parameter in self.parameters.items():
-                parameter.grad, parameter.data = None, values[name]
-                if (gradient := gradients.get(name)) is not None:
-                    parameter.grad = laid_out_like(parameter, gradient.to(parameter.dtype))
-            yield
-            for name, parameter in self.parameters.items():
-                if parameter.data_ptr() != values[name].data_ptr():  # the optimizer has assigned to `.data`
-                    values[name].copy_(parameter.data)
+            with self.placement.optimizing(values, self.parameters) as seen:
+                yield seen
+                for name, parameter in seen.items():
+                    if parameter.data_ptr() != values[name].data_ptr():  # the optimizer has assigned to `.data`
+                        values[name].copy_(parameter.data)
         finally:
-            for name, parameter in self.parameters.items():
-                parameter.grad = None
-                parameter.data, parameter.grad = before[name]
             self.write_back()
-
-
-def float32_zeros(tensors: Named) -> dict[str, torch.Tensor]:
-    return {name: torch.zeros(t.shape, dtype=torch.float32, device=t.device) for name, t in tensors.items()}

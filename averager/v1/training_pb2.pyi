@@ -210,7 +210,7 @@ class Tally(google.protobuf.message.Message):
     LINEAGE_FIELD_NUMBER: builtins.int
     HAS_KEEPER_FIELD_NUMBER: builtins.int
     IS_OUTVOTED_FIELD_NUMBER: builtins.int
-    IS_DESERTED_FIELD_NUMBER: builtins.int
+    HAS_NO_TRAINERS_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Of the advertisement."""
     history_id: builtins.bytes
@@ -246,8 +246,8 @@ class Tally(google.protobuf.message.Message):
     """A keeper of the run is in the swarm."""
     is_outvoted: builtins.bool
     """The trainer is at step 0, with weights that lost the run's first vote."""
-    is_deserted: builtins.bool
-    """For a keeper: the run has no trainers."""
+    has_no_trainers: builtins.bool
+    """For a keeper: all of its run's trainers have left."""
     def __init__(
         self,
         *,
@@ -266,10 +266,10 @@ class Tally(google.protobuf.message.Message):
         lineage: builtins.bytes = ...,
         has_keeper: builtins.bool = ...,
         is_outvoted: builtins.bool = ...,
-        is_deserted: builtins.bool = ...,
+        has_no_trainers: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "head", b"head", "other_lineage", b"other_lineage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "furthest", b"furthest", "has_ended", b"has_ended", "has_keeper", b"has_keeper", "head", b"head", "history_id", b"history_id", "hold", b"hold", "is_deserted", b"is_deserted", "is_outvoted", b"is_outvoted", "keeper_is_behind", b"keeper_is_behind", "lineage", b"lineage", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "furthest", b"furthest", "has_ended", b"has_ended", "has_keeper", b"has_keeper", "has_no_trainers", b"has_no_trainers", "head", b"head", "history_id", b"history_id", "hold", b"hold", "is_outvoted", b"is_outvoted", "keeper_is_behind", b"keeper_is_behind", "lineage", b"lineage", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "tables", b"tables"]) -> None: ...
 
 global___Tally = Tally
 

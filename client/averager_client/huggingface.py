@@ -1,19 +1,23 @@
 """Hugging Face's `Trainer`, counting swarm steps. It needs `transformers`, which Averager does not install."""
 
 import copy
+import functools
 import math
 import secrets
 import statistics
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ConstantLR
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from averager_client import ConfigError, DiLoCo, SwarmOptimizer
+from averager_client._optim.team import warn_of_missing_group
 
 __all__ = ["SwarmTrainer"]
 
@@ -37,16 +41,22 @@ class SwarmTrainer(Trainer):
             raise ConfigError(f"optimizer must be a SwarmOptimizer or a DiLoCo, found {type(optimizer).__name__}.")
         if args.max_steps <= 0:
             raise ConfigError("Set max_steps in the TrainingArguments: trainers share their steps, not their epochs.")
-        args = copy.copy(args)
+        if args.fsdp or args.deepspeed:
+            raise ConfigError("Trainer's fsdp and deepspeed replace the optimizer's parameters. Use DDP, its default.")
+        if args.world_size > optimizer._team.size:
+            warn_of_missing_group()
+        args, self._rank = copy.copy(args), optimizer._team.rank
         self._has_fresh_seeds = args.data_seed is None
         if self._has_fresh_seeds:  # else all trainers would draw the same batches, augmentations and dropout
-            args.seed = args.data_seed = secrets.randbits(31)
+            seeds = optimizer._team.agree("SwarmTrainer()", lambda: secrets.randbits(31))
+            args.seed, args.data_seed = seeds[self._rank], seeds[0]  # the ranks share out one order of the data
         if isinstance(optimizer, SwarmOptimizer) and args.max_grad_norm > 0:  # Trainer would clip each local batch
             optimizer._max_grad_norm = optimizer._max_grad_norm or args.max_grad_norm
             args.max_grad_norm = 0
         # Trainer steps a scheduler after every batch. This one changes nothing, and reports the learning rate.
         bystander = ConstantLR(optimizer, factor=1.0, total_iters=0)
         super().__init__(model, args, optimizers=(optimizer, bystander), **options)
+        self.accelerator.prepare_optimizer = functools.partial(_prepare_on_host, self.accelerator.prepare_optimizer)
         self.add_callback(_SwarmSteps(optimizer))
         self._batch_losses: list[float] = []
         self._batches_logged = 0
@@ -101,6 +111,11 @@ class SwarmTrainer(Trainer):
             position["batches"] = 0
         return position["epoch"], position["batches"]
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Under DDP Trainer would load all of it onto each rank's device. Its own scheduler has nothing to restore."""
+        if checkpoint is not None and (path := Path(checkpoint, OPTIMIZER_NAME)).is_file():
+            self.optimizer.load_state_dict({} if self._rank else torch.load(path, "cpu", weights_only=True))
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not self._has_fresh_seeds:  # several trainers may resume from one checkpoint
             super()._load_rng_state(checkpoint)
@@ -123,6 +138,12 @@ class _SwarmSteps(TrainerCallback):
         if not control.should_training_stop:  # which ends the epoch early
             position = state.stateful_callbacks[_DATA_POSITION]
             position.update(epoch=position["epoch"] + 1, batches=0)
+
+
+def _prepare_on_host(prepare: Any, optimizer: torch.optim.Optimizer, **_: object) -> Any:
+    """Saving and loading has the state follow the model. Between the two, Accelerate would put it on the device."""
+    optimizer.load_state_dict(optimizer.state_dict())
+    return prepare(optimizer, device_placement=False)
 
 
 def _mean(losses: list[float]) -> float:

@@ -18,23 +18,28 @@ from averager_client import Averager
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BATCHES_A_STEP = 5  # after the restart
+_ON_LOOPBACK = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+TORCHRUN = f"-m torch.distributed.run --nproc-per-node=2 {_ON_LOOPBACK}"
 
 pytestmark = pytest.mark.timeout(1200)
 
 
 def run_together(script, directories, options_of):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    run_commands({d: [EXAMPLES / script, "--output", d, *options_of(d)] for d in directories})
+
+
+def run_commands(arguments_by_directory):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with contextlib.ExitStack() as stack:
         meeting_point = stack.enter_context(Averager("meeting-point"))
         trainers = []
-        for directory in directories:
+        for directory, arguments in arguments_by_directory.items():
             directory.mkdir(exist_ok=True)
             log = stack.enter_context((directory / "log").open("a"))
-            options = ["--join", meeting_point.address, "--output", directory, *options_of(directory)]
-            command = [sys.executable, EXAMPLES / script, *map(str, options)]
+            command = [sys.executable, *map(str, arguments), "--join", meeting_point.address]
             trainers.append(stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log)))
-            stack.callback(trainers[-1].kill)
-        assert all_succeed(trainers), "\n".join((directory / "log").read_text() for directory in directories)
+            stack.callback(trainers[-1].terminate)  # which torchrun passes on
+        assert all_succeed(trainers), "\n".join((d / "log").read_text() for d in arguments_by_directory)
 
 
 def all_succeed(processes):
@@ -83,6 +88,18 @@ def test_plain_loop(tmp_path):
     saved = [[torch.load(d / f"step-{step}.pt", weights_only=True) for d in directories] for step in (2, 4)]
     check_histories(*saved, batch_size=32)
     check_weights(*([state["shared"]["weights"] for state in states] for states in saved))
+
+
+@pytest.mark.parametrize("options", [[], ["--shard"]], ids=["ddp", "fsdp"])
+def test_two_gpus(tmp_path, options):
+    two = [*TORCHRUN.split(), EXAMPLES / "two_gpus.py", "--steps", 4, *options]
+    one = [EXAMPLES / "plain_loop.py", "--output", tmp_path / "one", "--steps", 4, "--every", 4]
+
+    run_commands({tmp_path / "two": two, tmp_path / "one": one})
+
+    history = torch.load(tmp_path / "one/step-4.pt", weights_only=True)["shared"]["history"]
+    assert f"step 4, {history['samples']} samples" in (tmp_path / "two/log").read_text()
+    assert history["samples"] > 3 * 96  # the first step lacks the batch of whichever trainer had to catch up
 
 
 def test_lightning(tmp_path):

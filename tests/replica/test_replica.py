@@ -10,7 +10,7 @@ from averager.replica.buffers.slots import Slots
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.steps import CommittedStep
 from averager.replica.updates import DilocoReplica, GradientReplica
-from averager.replica.weights import Weights, float32_zeros
+from averager.replica.weights import Weights
 from averager_client import DiLoCo, SwarmOptimizer
 from tests.client.optim.learners import adamw, alone, assert_same, normed, seeded, train
 
@@ -49,8 +49,11 @@ def test_a_snapshot_and_the_steps_since_give_the_trainers_state(swarm, wrapper, 
     replica = bare_replica(kind, learner.optimizer.state_dict()["shared"])
     train([learner], 3, first=1)
 
-    for step in learner.optimizer._started[1]._recorder.journal.after(replica.history.id):
-        mean = Payload(float32_zeros(replica.shared_weights), replica.buffers.room_for_means(step.plan.step.tables))
+    for step in learner.optimizer._life.started[1]._recorder.journal.after(replica.history.id):
+        mean = Payload(
+            replica.weights.placement.zeros(replica.shared_weights),
+            replica.buffers.room_for_means(step.plan.step.tables),
+        )
         compressor = parse_compression(compression).compressor(mean)
         compressor.expand(CommittedStep.from_tree(step.as_tree()).means, mean)
         with torch.no_grad():

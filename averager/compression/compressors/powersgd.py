@@ -54,6 +54,7 @@ class PowerSgd(Compressor):
         self._scratch: dict[torch.device, torch.Tensor] = {}
         self._first_errors: dict[str, torch.Tensor] = {}  # zeros, which join the state on commit
         self._u: dict[str, torch.Tensor] = {}  # on the host
+        self._mean_q: dict[str, torch.Tensor] = {}  # likewise
         self._own_q: dict[str, torch.Tensor] = {}
         state.errors.update({name: error.to(payload.tensors[name].device) for name, error in state.errors.items()})
 
@@ -96,10 +97,12 @@ class PowerSgd(Compressor):
         return state
 
     def expand(self, means: Means, into: Payload) -> None:
-        self._u, mean_q = self._u or self._orthonormal(self._decode(means, _P)), self._zeros(_Q)
-        TensorVector([*mean_q.values(), *self._dense_part(into).values()]).write(means[_Q])
+        self._u, dense = self._u or self._orthonormal(self._decode(means, _P)), self._dense_part(into).values()
+        if not (self._mean_q and all(tensor.is_meta for tensor in dense)):  # else an earlier part has decoded enough
+            self._mean_q = self._zeros(_Q)
+            TensorVector([*self._mean_q.values(), *dense]).write(means[_Q])
         wanted = {name: into.tensors[name].device for name in self._matrices if not into.tensors[name].is_meta}
-        mean_u, mean_q = moved(self._u, wanted), moved(mean_q, wanted)
+        mean_u, mean_q = moved(self._u, wanted), moved(self._mean_q, wanted)
         for name in wanted:
             _write_product(into.tensors[name], mean_u[name], mean_q[name])
 

@@ -59,6 +59,11 @@ class Buffers:
         """As of the last step."""
         return {name: copy.shape for name, copy in self.baseline.copies.items() if name not in self._slots.frozen}
 
+    def changing(self) -> dict[str, torch.Tensor]:
+        """The live tensors, without the tables that no step has changed."""
+        live = self.current().items()
+        return {name: b for name, b in live if name in self.baseline.learned or not self._slots.is_table(name, b)}
+
     def statistics(self, among: Named | None = None) -> dict[str, torch.Tensor]:
         """By default this replica's, in the shapes that they travel in."""
         buffers = self._sized(self.current()) if among is None else among

@@ -105,7 +105,7 @@ class Naming:
 
     def _placed_count(self, count: Any, owner: str | None) -> Any:
         """Its dtype does not follow the parameter's."""
-        return count.to(self._parameters[owner].device) if owner and isinstance(count, torch.Tensor) else count
+        return count.to(self._values[owner].device) if owner and isinstance(count, torch.Tensor) else count
 
     def _placed_tensor(self, tensor: torch.Tensor, like: Any, owner: str | None) -> torch.Tensor:
         if isinstance(like, torch.Tensor) and like.shape == tensor.shape:
@@ -114,4 +114,4 @@ class Naming:
         if owner is None:
             return tensor.to(weight.device if tensor.dim() else "cpu")
         dtype = weight.dtype if tensor.dtype == self._saved_dtypes.get(owner) else tensor.dtype
-        return laid_out_like(self._parameters[owner], tensor.to(weight.device, dtype))
+        return laid_out_like(weight, tensor.to(weight.device, dtype))

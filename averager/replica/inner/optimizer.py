@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from averager.errors import ConfigError, MismatchError
-from averager.replica.documents import plain_copy, plain_part
+from averager.replica.documents import plain_copy
 from averager.replica.inner.layouts import check_layouts, lay_out, layouts_of
 from averager.replica.inner.naming import Naming, parameter_key, parameter_name
-from averager.replica.inner.state import LOCAL_SETTINGS
-from averager.replica.inner.wrapped import WrappedOptimizers, unsupported_step
-from averager.replica.weights import Weights
+from averager.replica.inner.wrapped import WrappedOptimizers
+from averager.replica.parts import parts_of
+from averager.replica.weights import Weights, laid_out_like
 
 
 class InnerOptimizer:
@@ -30,7 +30,8 @@ class InnerOptimizer:
             for group in part.optimizer.param_groups
             for parameter in group["params"]
         }
-        self._widen_state()
+        if weights.has_masters:
+            self._bring_state_to_masters()
 
     def describe(self) -> str:
         """What must be equal on all trainers, in words."""
@@ -48,42 +49,35 @@ class InnerOptimizer:
         ]
 
     def step(self, gradients: Mapping[str, torch.Tensor]) -> None:
-        # Elsewhere than in SparseAdam, a sparse gradient would make momentum sparse too.
-        gradients = {name: _sparse(g) if name in self._sparse else g.to_dense() for name, g in gradients.items()}
-        with self._weights.at_full_precision(gradients), torch.autocast(self._weights.device.type, enabled=False):
-            for optimizer in self.wrapped.optimizers:
-                try:
-                    optimizer.step()
-                except Exception as error:
-                    if "closure" in str(error).lower():  # SAM and its like declare it as optional
-                        raise unsupported_step(optimizer) from error
-                    raise
+        """Where it makes no difference it steps a part at a time, so no temporary is as large as the model."""
+        parts = list(parts_of(gradients)) if self.wrapped.can_step_in_parts else []
+        with self._weights.optimizing() as seen, torch.autocast(self._weights.device.type, enabled=False):
+            for names in parts or [list(gradients)]:
+                for name in names:
+                    # Elsewhere than in SparseAdam, a sparse gradient would make momentum sparse too.
+                    gradient = _sparse(gradients[name]) if name in self._sparse else gradients[name].to_dense()
+                    seen[name].grad = laid_out_like(seen[name], gradient.to(seen[name].dtype))
+                self.wrapped.step()
+                for name in names:
+                    seen[name].grad = None
 
     def enter_train_mode(self) -> None:
         """A replica is always in train mode, so that it does not depend on who has evaluated when."""
         if self.wrapped.with_modes:
-            with self._weights.at_full_precision({}):
+            with self._weights.optimizing():
                 self.wrapped.switch_mode("train")
 
     def show_eval_weights(self) -> None:
         """Gives the model the weights that the optimizers' `eval()` makes, until `Weights.attach`."""
-        self._weights.detach()
-        scratch = Weights(self._weights.parameters)
-        scratch.assign(self._weights.values)
-        with scratch.at_full_precision({}):
+        (weights := self._weights).detach()
+        scratch = Weights(weights.parameters, weights.placement, has_masters=weights.has_masters)
+        scratch.assign(weights.values)
+        with scratch.optimizing():
             self.wrapped.switch_mode("eval")
         shown = {name: value.clone() for name, value in scratch.values.items()}
-        with scratch.at_full_precision({}):
+        with scratch.optimizing():
             self.wrapped.switch_mode("train")
         scratch.assign(shown)
-
-    def hyperparameters(self) -> list[dict[str, Any]]:
-        groups = self.wrapped.groups
-        return [plain_part({k: _untensored(v) for k, v in g.items() if k not in LOCAL_SETTINGS}) for g in groups]
-
-    def set_hyperparameters(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        for own, given in zip(self.wrapped.groups, groups, strict=True):
-            own.update({key: _like(own.get(key), value) for key, value in given.items() if key not in LOCAL_SETTINGS})
 
     def require_same_groups(self, digests: Sequence[str], whose: str) -> None:
         """The first release states none."""
@@ -95,9 +89,7 @@ class InnerOptimizer:
                 )
 
     def state(self) -> dict[str, Any]:
-        """By parameter name. Its tensors are the optimizers' own."""
-        entries = {id(key): entry for optimizer in self.wrapped.optimizers for key, entry in optimizer.state.items()}
-        return {name: entries[id(p)] for name, p in self._weights.parameters.items() if id(p) in entries}
+        return self.wrapped.state_by_name(self._weights.parameters)
 
     def read_states(self) -> list[dict[str, Any]]:
         """Each optimizer's state, nested ones included, and not copied. Raises if any part could not be saved."""
@@ -116,7 +108,8 @@ class InnerOptimizer:
         return []
 
     def snapshot(self, *, copy: bool = True) -> dict[str, Any]:
-        parts = plain_copy(self.read_states()) if copy else self.read_states()
+        parts, values = plain_copy(self.read_states()) if copy else self.read_states(), self._weights.values
+        self._widen_copies(parts)
         # The first release knows only the outermost state of each parameter, and looks for it under "state".
         states = [part["state"] or {} for part in parts[: len(self.wrapped.optimizers)]]
         by_name = {
@@ -128,10 +121,8 @@ class InnerOptimizer:
         return {
             "type": self.wrapped.name,
             "state": by_name,
-            "layouts": {
-                name: layouts_of(entry, self._weights.parameters[name]) for name, entry in self.state().items()
-            },
-            "groups": self.hyperparameters(),
+            "layouts": {name: layouts_of(entry, values[name]) for name, entry in self.state().items()},
+            "groups": self.wrapped.hyperparameters(),
             "group_digests": self.group_digests.copy(),
             "optimizers": parts,
             "scheduled": self.schedule.position,
@@ -164,17 +155,18 @@ class InnerOptimizer:
         )
         for schedule in _schedules_in(snapshot):  # first, since it may set learning rates
             self.schedule.restore(*schedule)
-        with self._keeping_containers(), self._weights.at_full_precision({}):
-            for part, saved in parts:
-                part.write_entries(saved["entries"], naming)
+        if any(saved["entries"] for _, saved in parts):
+            with self._keeping_containers(), self._weights.optimizing():
+                for part, saved in parts:
+                    part.write_entries(saved["entries"], naming)
         for part, saved in parts:
             part.write(saved, naming)
-        self.set_hyperparameters(snapshot["groups"])
+        self.wrapped.set_hyperparameters(snapshot["groups"])
         for name, entry in self.state().items():
             lay_out(entry, snapshot.get("layouts", {}).get(name, {}))
 
     def _states_in(self, snapshot: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """As `read_states` gave them. The first release saved none."""
+        """As `read_states` gave them. The first release saved none. A state of None leaves the own one as it is."""
         parts = [dict(part) for part in snapshot.get("optimizers", ())] or [
             {"state": None, "groups": [{}] * len(part.optimizer.param_groups), "attributes": {}, "entries": {}}
             for part in self.wrapped.states
@@ -183,7 +175,7 @@ class InnerOptimizer:
         for optimizer, part in zip(self.wrapped.optimizers, parts, strict=False):
             own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             entries = {parameter_key(name): snapshot["state"][name] for name, p in saved if id(p) in own}
-            part["state"] = entries | (part["state"] or {})
+            part["state"] = None if snapshot.get("without_state") else entries | (part["state"] or {})
         return parts
 
     @contextmanager
@@ -196,13 +188,21 @@ class InnerOptimizer:
                 {k: v for k, v in [("state", state), ("param_groups", groups)] if k in vars(optimizer)}
             )
 
-    def _widen_state(self) -> None:
-        """Some optimizers build their state at once, in the parameters' narrow dtype."""
+    def _bring_state_to_masters(self) -> None:
+        """Some optimizers build their state at once, in the parameters' dtype and on their device."""
         narrow = {id(p) for p in self._weights.parameters.values() if p.element_size() < 4}
         for part in self.wrapped.states:
+            if self._weights.placement.is_offloaded:
+                part.move_to_host()
             for key, entry in part.optimizer.state.items():
                 if id(key) in narrow and isinstance(entry, dict):
-                    entry.update({k: v.float() for k, v in entry.items() if getattr(v, "dtype", None) == key.dtype})
+                    entry.update(_widened(entry, key.dtype))
+
+    def _widen_copies(self, parts: list[dict[str, Any]]) -> None:
+        """A snapshot's weights are never narrow, and its state goes with them."""
+        narrow = {parameter_key(name): v.dtype for name, v in self._weights.values.items() if v.element_size() < 4}
+        for state in (part["state"] or {} for part in parts):
+            state |= {k: _widened(v, narrow[k]) for k, v in state.items() if k in narrow and isinstance(v, dict)}
 
     def _naming(self, saved_dtypes: Mapping[str, torch.dtype]) -> Naming:
         return Naming(self._weights, self.wrapped.parameter_ids, saved_dtypes)
@@ -214,20 +214,9 @@ def _schedules_in(snapshot: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     return [(part["scheduler"], part["scheduled"]) for part in parts]
 
 
+def _widened(entry: dict[Any, Any], narrow: torch.dtype) -> dict[Any, Any]:
+    return {key: value.float() if getattr(value, "dtype", None) == narrow else value for key, value in entry.items()}
+
+
 def _sparse(gradient: torch.Tensor) -> torch.Tensor:
     return gradient if gradient.is_sparse else gradient.to_sparse(1)
-
-
-def _untensored(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.tolist()
-    return type(value)(map(_untensored, value)) if type(value) in (list, tuple) else value
-
-
-def _like(own: Any, value: Any) -> Any:
-    """A value that has come as JSON, in the form that this optimizer keeps it in."""
-    if isinstance(own, torch.Tensor):
-        return own.copy_(torch.tensor(value, dtype=own.dtype))
-    if isinstance(own, list | tuple) and isinstance(value, list | tuple) and len(own) == len(value):
-        return (tuple if isinstance(own, tuple) else list)(map(_like, own, value))
-    return value

@@ -81,15 +81,24 @@ class OptimizerState:
         if entries:
             self.optimizer.load_state_dict(self.optimizer.state_dict() | naming.placed(entries))
 
+    def move_to_host(self) -> None:
+        """All of its tensors but the parameters. They are changed in place, wherever it refers to them."""
+        for tensor in tensors_in([vars(self.optimizer), *map(vars, self._helpers.values())]):
+            if not (tensor.is_cpu or isinstance(tensor, torch.nn.Parameter)):
+                tensor.data = tensor.data.cpu().contiguous()
+        for group in self.optimizer.param_groups:
+            group |= {"capturable": False} if group.get("capturable") else {}
+
     def _write_state(self, saved: Mapping[Any, Any], naming: Naming) -> None:
-        state, placed = self.optimizer.state, naming.placed(saved)
+        state = self.optimizer.state
+        for key in [key for key in state if not naming.is_frozen(key)]:
+            del state[key]  # first, so that the device need not hold both
+        placed = naming.placed(saved)
         groups = [group for group in self.optimizer.param_groups if group.get("fused") or group.get("capturable")]
         counted_on_device = {id(parameter) for group in groups for parameter in group["params"]}
         for key, entry in placed.items():
             if id(key) not in counted_on_device and isinstance(entry, dict) and torch.is_tensor(entry.get("step")):
                 entry["step"] = entry["step"].cpu()  # as torch does
-        for key in [key for key in state if not naming.is_frozen(key)]:
-            del state[key]
         state.update(placed)
 
     def _is_own_attribute(self, key: str, value: Any) -> bool:

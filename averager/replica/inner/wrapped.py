@@ -1,7 +1,7 @@
 """The optimizers and schedulers that a script has handed over. They outlast any one replica that is built on them."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from averager.errors import ConfigError
+from averager.replica.documents import plain_part
 from averager.replica.inner.schedule import Schedule
-from averager.replica.inner.state import OptimizerState
+from averager.replica.inner.state import LOCAL_SETTINGS, OptimizerState
 from averager.replica.trees import optimizers_in
 
 
@@ -22,7 +23,7 @@ class WrappedOptimizers:
         self.with_modes: list[Any] = [o for o in optimizers if hasattr(type(o), "train") and hasattr(type(o), "eval")]
         for optimizer in optimizers:
             if isinstance(optimizer, torch.optim.LBFGS) or _needs_arguments(optimizer.step):
-                raise unsupported_step(optimizer)
+                raise _unsupported_step(optimizer)
         if sum(len(_parameter_ids([optimizer])) for optimizer in optimizers) != len(_parameter_ids(optimizers)):
             raise ConfigError("A parameter is in two of the inner optimizers. Give each parameter to one.")
         for scheduler in schedulers:
@@ -33,6 +34,15 @@ class WrappedOptimizers:
                 raise ConfigError(f"{name} needs an argument, so step it yourself. The learning rate travels anyway.")
         self.schedule = Schedule(schedulers)
 
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            try:
+                optimizer.step()
+            except Exception as error:
+                if "closure" in str(error).lower():  # SAM and its like declare it as optional
+                    raise _unsupported_step(optimizer) from error
+                raise
+
     def switch_mode(self, mode: Literal["train", "eval"]) -> None:
         """Through their classes, since the wrapper takes over the instances' methods."""
         for optimizer in self.with_modes:
@@ -41,6 +51,18 @@ class WrappedOptimizers:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def state_by_name(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """The entries are the optimizers' own."""
+        entries = {id(key): entry for optimizer in self.optimizers for key, entry in optimizer.state.items()}
+        return {name: entries[id(parameter)] for name, parameter in parameters.items() if id(parameter) in entries}
+
+    def hyperparameters(self) -> list[dict[str, Any]]:
+        return [plain_part({k: _untensored(v) for k, v in g.items() if k not in LOCAL_SETTINGS}) for g in self.groups]
+
+    def set_hyperparameters(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        for own, given in zip(self.groups, groups, strict=True):
+            own.update({key: _like(own.get(key), value) for key, value in given.items() if key not in LOCAL_SETTINGS})
 
     @property
     def is_from_torch(self) -> bool:
@@ -54,15 +76,24 @@ class WrappedOptimizers:
     @property
     def runs_foreign_code(self) -> bool:
         """Torch's own optimizers draw no random numbers and touch no buffer, but any other or a hook may."""
-        hooks = ((o._optimizer_step_pre_hooks, o._optimizer_step_post_hooks) for o in self.optimizers)
-        return not self.is_from_torch or any(map(any, hooks))
+        return not self.is_from_torch or self.has_hooks
+
+    @property
+    def can_step_in_parts(self) -> bool:
+        """Torch's own treat each parameter by itself. A scheduler replaces `step` too, but only to note the call."""
+        replaced = [vars(optimizer)["step"] for optimizer in self.optimizers if "step" in vars(optimizer)]
+        return not self.runs_foreign_code and all(hasattr(step, "_wrapped_by_lr_sched") for step in replaced)
+
+    @property
+    def has_hooks(self) -> bool:
+        return any(o._optimizer_step_pre_hooks or o._optimizer_step_post_hooks for o in self.optimizers)
 
     @property
     def parameter_ids(self) -> set[int]:
         return _parameter_ids(self.optimizers)
 
 
-def unsupported_step(optimizer: Optimizer) -> ConfigError:
+def _unsupported_step(optimizer: Optimizer) -> ConfigError:
     name = type(optimizer).__name__
     return ConfigError(f"{name} cannot be the inner optimizer: a step must follow from one gradient, with no closure.")
 
@@ -85,3 +116,18 @@ def _needs_arguments(method: Any) -> bool:
     """Torch's schedulers replace `step` by a plain function, whose signature then begins with `self`."""
     parameters = inspect.signature(method).parameters.values()
     return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self" for p in parameters)
+
+
+def _untensored(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    return type(value)(map(_untensored, value)) if type(value) in (list, tuple) else value
+
+
+def _like(own: Any, value: Any) -> Any:
+    """A value that has come as JSON, in the form that this optimizer keeps it in."""
+    if isinstance(own, torch.Tensor):
+        return own.copy_(torch.tensor(value, dtype=own.dtype))
+    if isinstance(own, list | tuple) and isinstance(value, list | tuple) and len(own) == len(value):
+        return (tuple if isinstance(own, tuple) else list)(map(_like, own, value))
+    return value

@@ -49,7 +49,7 @@ class Heads:
             entry.standing.tally.is_outvoted = not entry.at_head and entry.history.id in losers
         for keeper in run.keepers:
             _write_keepers_status(keeper, at_main_head, main)
-            keeper.standing.tally.is_deserted = not run.entries
+            keeper.standing.tally.has_no_trainers = not run.entries
 
 
 def must_offer_again(entry: TrainerEntry) -> bool:

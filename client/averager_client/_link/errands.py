@@ -4,7 +4,8 @@ import concurrent.futures
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from averager_client._link.background import uninterrupted
@@ -38,11 +39,24 @@ def run_errands() -> None:
     """Of all that this thread attends to."""
     for errands in list(_this_thread.attended):
         errands.run_pending()
+    for call in _this_thread.regular:
+        call()
+
+
+@contextmanager
+def whenever_waiting(call: Callable[[], object]) -> Iterator[None]:
+    """Inside, this thread makes the call about once a second while it waits for the swarm."""
+    _this_thread.regular.append(call)
+    try:
+        yield
+    finally:
+        _this_thread.regular.pop()
 
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.attended: weakref.WeakSet[Errands] = weakref.WeakSet()
+        self.regular: list[Callable[[], object]] = []
 
 
 _this_thread = _ThisThread()

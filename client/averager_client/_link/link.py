@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
+from typing import Self
 
 from averager.compression.chunks import Mean
 from averager.compression.vectors import Source
@@ -36,7 +37,7 @@ class PeerLink:
         self._failure = ""
         self._opening: asyncio.Task[LocalAttachment | RemoteAttachment] | None = None
 
-    def open(self, settings: PeerSettings, server: Address | None) -> None:
+    def open(self, settings: PeerSettings, server: Address | None) -> Self:
         """Attaches to a server or, without one, embeds a peer. Wherever it is interrupted, `close` undoes it."""
 
         async def attach() -> None:
@@ -45,6 +46,7 @@ class PeerLink:
 
         Deadline(math.inf).wait(attached := background.submit(attach()))
         attached.result()
+        return self
 
     @property
     def _attachment(self) -> LocalAttachment | RemoteAttachment:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from averager.compression.compressors.base import shapes_of
-from averager.errors import MismatchError
+from averager.errors import ConfigError, MismatchError
 from averager.replica.documents import plain_copy
 from averager.replica.replica import Tree
 from averager.wire.history import origin_of, revised
@@ -32,6 +32,11 @@ def save(kind: str, work: Work, key: KeyState, rank: int, *, is_evaluating: bool
         }
 
 
+def of_other_rank(kind: str, rank: int) -> Tree:
+    """What stands for the checkpoint on all ranks but the first. Frameworks ask each for one, and load it again."""
+    return {"format": FORMAT, "version": VERSION, "kind": kind, "rank": rank}
+
+
 def from_snapshot(snapshot: Tree, kind: str, rank: int) -> Tree:
     """The checkpoint of a trainer that has this replica, and no work of its own."""
     own = {"samples": 0, "used": [], "buffers": {}, "tensors": {}}
@@ -50,6 +55,8 @@ class Checkpoint:
 
     def __init__(self, state_dict: Mapping[str, Any], kind: str, rank: int) -> None:
         state = with_plain_names(require_format(state_dict, FORMAT, VERSION, kind))
+        if "rank" in state:
+            raise ConfigError(f"The state was saved on rank {state['rank']}, and only rank 0's holds anything.")
         if state.get("kind") != kind:
             raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {kind}.")
         self._compressor = load_states(state.get("compressor"), rank).get(OPTIMIZER_KEY)

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from averager.compression.compressors.base import Named, Payload
+from averager.compression.crossing import pieces
 from averager.config.values import parse_count, parse_number
-from averager.replica.replica import Replica, Tree, copy_into
+from averager.replica.documents import plain_copy
+from averager.replica.replica import Replica, Tree
 from averager.replica.steps import CommittedStep
 from averager.replica.updates import DilocoReplica
 from averager_client._optim.arguments import Folder, Optimizers, Schedulers
@@ -35,8 +37,12 @@ class LocalSteps(Work):
         inner.schedule.advance_to(min(inner.schedule.position + 1, (self.replica.history.step + 1) * self.local_steps))
 
     def contribution(self) -> Payload:
-        for name, weight in self._tensors.items():
-            torch.sub(self.replica.shared_weights[name], weight, out=self.pending[name])
+        weights = self.replica.weights
+        if weights.has_masters:
+            for name, weight in weights.values.items():
+                torch.sub(self.replica.shared_weights[name], weight, out=self.pending[name])
+        else:
+            self._subtract_parameters()
         return super().contribution()
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
@@ -48,8 +54,7 @@ class LocalSteps(Work):
         super().forget()
         if self.replica.history.step:  # at the start, the count goes on even if the weights were replaced
             self.batches = 0
-        copy_into(self._tensors, self.replica.shared_weights)
-        self.replica.weights.write_back()
+        self.replica.weights.assign(self.replica.shared_weights)
         self.replica.inner.schedule.advance_to(self.replica.history.step * self.local_steps)
 
     def save(self) -> Tree:
@@ -58,11 +63,23 @@ class LocalSteps(Work):
     def load(self, saved: Mapping[str, Any]) -> None:
         super().load(saved)
         self.batches = saved.get("batches", 0)
-        self.replica.weights.write_back()
 
-    @property
-    def _tensors(self) -> Named:
-        return self.replica.weights.values
+    def _copy_tensors(self) -> Named:
+        weights = self.replica.weights
+        tensors: Named = plain_copy(weights.values) if weights.has_masters else weights.placement.copies(weights.values)
+        return tensors
+
+    def _load_tensors(self, tensors: Named) -> None:
+        self.replica.weights.assign(tensors)
+
+    def _subtract_parameters(self) -> None:
+        """From the shared weights as the parameters have rounded them, since that error is nothing that was learnt."""
+        weights = self.replica.weights
+        for name, parameter in weights.parameters.items():
+            for change, shared in pieces(self.pending[name], self.replica.shared_weights[name]):
+                change.copy_(shared.to(parameter.dtype))
+        for change, values in weights.placement.side_by_side(self.pending, weights.parameters):
+            change.sub_(values)
 
 
 class DiLoCo(SwarmWrapper[LocalSteps]):
@@ -77,9 +94,12 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         outer_lr: The outer learning rate.
         outer_momentum: The outer Nesterov momentum.
         scheduler: Built on `inner`, or a list of them. It is stepped after each local step.
+        offload: Keeps the outer state in host memory, and lets `inner` work in the parameters' own dtype.
         checkpoint_dir: It resumes from this folder, and saves there in the background and when the Averager closes.
         when_alone: "raise" for `RunEnded` once the others have left, or "wait" until more arrive.
     """
+
+    _work_type = LocalSteps
 
     def __init__(
         self,
@@ -92,6 +112,7 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         scheduler: Schedulers = None,
+        offload: bool = False,
         checkpoint_dir: Folder = None,
         when_alone: str = "raise",
     ) -> None:
@@ -107,13 +128,14 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
             averager,
             batch_size=batch_size,
             scheduler=scheduler,
+            offload=offload,
             checkpoint_dir=checkpoint_dir,
             when_alone=when_alone,
             terms="DiLoCo",
         )
 
     def _new_work(self) -> LocalSteps:
-        work = LocalSteps(self._model, self._wrapped, self._trainer)
+        work = super()._new_work()
         work.local_steps = self._local_steps
         return work
 

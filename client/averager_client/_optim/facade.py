@@ -1,6 +1,6 @@
 """Shows the wrapped optimizers as one torch optimizer, for scalers, schedulers and frameworks."""
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -47,15 +47,24 @@ def _forwarded(name: str, join: Callable[[list[Any]], Any]) -> Any:
 
 class OptimizerFacade(torch.optim.Optimizer):
     param_groups = _forwarded("param_groups", lambda optimizers: [g for o in optimizers for g in o.param_groups])
-    state = _forwarded("state", _JoinedState)
+    _state = _forwarded("state", _JoinedState)
     defaults = _forwarded("defaults", lambda optimizers: ChainMap(*(o.defaults for o in optimizers)))
     _step_supports_amp_scaling = False  # else a GradScaler would leave the unscaling to this class
 
-    def __init__(self, wrapped: WrappedOptimizers) -> None:
+    def __init__(self, wrapped: WrappedOptimizers, *, shows_state: bool) -> None:
+        """State that is offloaded must not show, or a framework would move it to the model's device."""
         # The base class sets up its hooks, and fills in attributes that must not reach the inner optimizers.
         self._optimizers: list[Any] = [SimpleNamespace()]
         super().__init__([{"params": []}], {})
-        self._wrapped, self._optimizers = wrapped, wrapped.optimizers
+        self._wrapped, self._optimizers, self._shows_state = wrapped, wrapped.optimizers, shows_state
+
+    @property
+    def state(self) -> Any:
+        return self._state if self._shows_state else defaultdict(dict)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._state = state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for optimizer in self._optimizers:

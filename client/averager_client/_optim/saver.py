@@ -69,6 +69,8 @@ class Saver:
     def note_loaded(self, history: pb.History) -> None:
         """Frameworks save and load the optimizer as they start, and that is no use of it."""
         self.is_dormant &= self._store is not None and history.id == self._store.contents.head.id
+
+    def forget_replica(self) -> None:
         self._excerpt = None
 
     def save_if_due(self, replica: Replica) -> None:

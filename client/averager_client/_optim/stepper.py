@@ -53,7 +53,8 @@ class Stepper:
         dtypes = {parameter.dtype for parameter in work.replica.weights.parameters.values()}
         trainer.activity.source_dtypes[:] = sorted(SOURCE_DTYPES[dtype] for dtype in dtypes & SOURCE_DTYPES.keys())
         self._donor = DonorService(trainer.link, work, self._recorder.journal, self.annotated)
-        self._errands, self._serving = self._donor.errands, background.run(self._donor.start())
+        self._errands = self._donor.errands
+        background.run(self._donor.start())
 
     def annotated(self, snapshot: Tree) -> Tree:
         """With what keepers need. Its lineage is not the advertised one while a buffer is getting a late shape."""
@@ -62,7 +63,7 @@ class Stepper:
 
     def stop(self) -> None:
         self._trainer.former_lineages.add(self._advertiser.lineage)
-        background.soon(self._serving.cancel)
+        background.run(self._donor.stop())
 
     def hand_over(self) -> None:
         """For a trainer that is about to leave."""

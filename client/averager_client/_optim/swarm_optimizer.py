@@ -1,10 +1,13 @@
 """Synchronous training: every step applies the run's mean gradient."""
 
+import itertools
+
 import torch
 
-from averager.compression.compressors.base import Named
+from averager.compression.compressors.base import Named, Payload
 from averager.config.values import parse_count, parse_number
-from averager.replica.replica import Replica, Tree
+from averager.replica.documents import plain_copy
+from averager.replica.replica import Replica, Tree, copy_into
 from averager.replica.updates import GradientReplica
 from averager_client._optim.arguments import LARGEST_BATCH, Folder, Optimizers, Schedulers
 from averager_client._optim.base import SwarmWrapper
@@ -18,24 +21,45 @@ class GatheredGradients(Work):
 
     replica_type = GradientReplica
     last_batch = 0  # its samples
+    _has_unseen_edits = False
+
+    def adopt_edits(self) -> None:
+        """Offloaded weights have to cross for that, so of a step's batches only the first and the last are checked."""
+        self._has_unseen_edits = bool(self.samples) and self.replica.weights.placement.is_offloaded
+        if not self._has_unseen_edits:
+            super().adopt_edits()
 
     def add_batch(self, gradients: Named | None, samples: int) -> None:
         self.last_batch = samples
         if gradients is None:
             return
-        part = samples / (self.samples + samples)
-        for name, mean in self.pending.items():
-            gradient = gradients.get(name)
-            if gradient is not None and gradient.layout != torch.strided:
-                gradient = gradient.float().to_dense()
-            if not self.samples:
-                mean.zero_() if gradient is None else mean.copy_(gradient)
-            elif gradient is not None:
-                mean.lerp_(gradient.float(), part)
+        before, self.samples = self.samples, 0  # a mean that is left half updated counts for nothing
+        part = samples / (before + samples)
+        dense = {name: gradient for name, gradient in gradients.items() if gradient.layout == torch.strided}
+        sparse = ((self.pending[name], gradient) for name, gradient in gradients.items() if name not in dense)
+        for mean, gradient in itertools.chain(
+            self.replica.weights.placement.side_by_side(self.pending, dense),
+            ((mean, gradient.to(mean.device).float().to_dense()) for mean, gradient in sparse),
+        ):
+            mean.lerp_(gradient.float(), part) if before else mean.copy_(gradient)
+        for name in self.pending.keys() - gradients.keys():
+            if not before:
+                self.pending[name].zero_()
             elif name in self.used:
-                mean.mul_(1 - part)
-        self.samples += samples
-        self.used |= gradients.keys()
+                self.pending[name].mul_(1 - part)
+        self.samples, self.used = before + samples, {*(self.used if before else ()), *gradients}
+
+    def contribution(self) -> Payload:
+        if self._has_unseen_edits:
+            super().adopt_edits()
+        return super().contribution()
+
+    def _copy_tensors(self) -> Named:
+        tensors: Named = plain_copy(self.pending)
+        return tensors
+
+    def _load_tensors(self, tensors: Named) -> None:
+        copy_into(self.pending, tensors)
 
 
 class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
@@ -49,9 +73,12 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         target_batch_size: Samples that the whole run gathers for a step. Without it every `step()` is one.
         scheduler: Built on `inner`, or a list of them. It is stepped after each swarm step.
         max_grad_norm: Clips the run's mean gradient.
+        offload: Keeps all but the model and its gradients in host memory, where `inner` then takes its steps.
         checkpoint_dir: It resumes from this folder, and saves there in the background and when the Averager closes.
         when_alone: "raise" for `RunEnded` once the others have left, or "wait" until more arrive.
     """
+
+    _work_type = GatheredGradients
 
     def __init__(
         self,
@@ -63,6 +90,7 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
         target_batch_size: int | None = None,
         scheduler: Schedulers = None,
         max_grad_norm: float | None = None,
+        offload: bool = False,
         checkpoint_dir: Folder = None,
         when_alone: str = "raise",
     ) -> None:
@@ -76,26 +104,24 @@ class SwarmOptimizer(SwarmWrapper[GatheredGradients]):
             averager,
             batch_size=batch_size,
             scheduler=scheduler,
+            offload=offload,
             checkpoint_dir=checkpoint_dir,
             when_alone=when_alone,
             terms=terms,
             target_batch_size=target,
         )
 
-    def _new_work(self) -> GatheredGradients:
-        return GatheredGradients(self._model, self._wrapped, self._trainer)
-
     def _settings(self, replica: Replica) -> Tree:
-        return {"groups": replica.inner.hyperparameters(), "max_grad_norm": self._max_grad_norm}
+        return {"groups": self._wrapped.hyperparameters(), "max_grad_norm": self._max_grad_norm}
 
     def _advance(self, work: GatheredGradients, stepper: Stepper) -> None:
-        if not self._target:
+        if not (target := self._constants.target_batch_size):
             stepper.take_step(after_catching_up=True)
             return
         # The leader's answer costs a round trip, which is worth it only when the step may be near.
         status = stepper.publish(confirm=work.samples + work.last_batch >= self._usual_samples)
         if status.donors:
             stepper.catch_up.to_head(returning=True)
-        elif status.due or work.samples >= self._target:
+        elif status.due or work.samples >= target:
             self._usual_samples = work.samples
             stepper.take_step(after_catching_up=False)

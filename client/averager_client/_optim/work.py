@@ -12,20 +12,21 @@ from averager.compression.compressors.base import Named, Payload
 from averager.replica.buffers import BufferContribution, Buffers
 from averager.replica.buffers.slots import short_id
 from averager.replica.documents import plain_copy
-from averager.replica.inner import InnerOptimizer, WrappedOptimizers
-from averager.replica.replica import Replica, Tree, copy_into
+from averager.replica.inner import WrappedOptimizers
+from averager.replica.replica import Replica, Tree
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
-from averager.replica.weights import Weights, float32_zeros
+from averager.replica.weights import Weights
 from averager.wire import pb
 from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import ModuleSlots
 from averager_client._optim.state.frozen import ROUNDING_16_BIT, FrozenWeights
-from averager_client._optim.state.names import own_names
+from averager_client._optim.state.names import buffer_names, parameter_names
 from averager_client._optim.state.other_runs import without_their_parameters
 from averager_client._optim.state.outside import OutsideState
 from averager_client._optim.state.parameters import FixedParameters, require_values, split_parameters
+from averager_client._optim.team import Team
 from averager_client._rounds.context import TrainerContext
 
 
@@ -35,16 +36,16 @@ class Work(abc.ABC):
     replica_type: type[Replica]
     steps_locally = False  # if so, the inner optimizer's state is part of the work
 
-    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, trainer: TrainerContext) -> None:
+    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, trainer: TrainerContext, team: Team) -> None:
         trainable, frozen = split_parameters(model, wrapped)
         require_values(trainable)
         self.fixed_parameters, self._frozen = FixedParameters(wrapped, trainable, frozen), FrozenWeights(frozen)
-        watched, weights = without_their_parameters(frozen, trainer.link), Weights(trainable)
-        self.replica = self.replica_type(
-            weights, Buffers(ModuleSlots(model, watched)), InnerOptimizer(wrapped, weights)
-        )
+        watched, placement = without_their_parameters(frozen, trainer.link), team.placement
+        weights = Weights(trainable, placement, has_masters=not (self.steps_locally and placement.is_offloaded))
+        self.replica = self.replica_type(weights, Buffers(ModuleSlots(model, watched)), team.inner_optimizer(weights))
         self._outside, self._model, self._rank = OutsideState(model, watched), model, trainer.compression.rank
-        self.pending = float32_zeros(trainable)  # what is sent, and then the mean
+        self._parameter_names = parameter_names(model)  # now, since FSDP2 swaps parameters during a forward pass
+        self.pending = placement.zeros(trainable)  # what is sent, and then the mean
         self.samples = 0
         self.used: set[str] = set()  # parameters that had a gradient in those samples
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
@@ -62,8 +63,9 @@ class Work(abc.ABC):
             yield
             self.changed.notify_all()
 
-    def gradients(self) -> dict[str, torch.Tensor]:
-        return {name: p.grad for name, p in self.replica.weights.parameters.items() if p.grad is not None}
+    def adopt_edits(self) -> None:
+        """Before each batch."""
+        self.replica.weights.adopt_edits()
 
     def contribution(self) -> Payload:
         self._offered = self.replica.buffers.contribute(self.expected_tables, is_median=self._is_median)
@@ -115,23 +117,23 @@ class Work(abc.ABC):
         """What a snapshot also holds, so that steps can be applied to it and its weights named without the model."""
         frozen, optimizers = self.replica.buffers.frozen_and_learned, self.replica.inner.recipe()
         return {
-            "names": own_names(self._model),
+            "names": self._parameter_names | buffer_names(self._model),
             "recipe": {"rank": self._rank, "frozen": frozen, "optimizers": optimizers},
         }
 
     def save(self) -> Tree:
-        buffers, tensors = (
-            plain_copy(self.replica.buffers.own_work()),
-            plain_copy(self._tensors if self.samples else {}),
-        )
+        buffers, tensors = plain_copy(self.replica.buffers.own_work()), self._copy_tensors() if self.samples else {}
         return {"samples": self.samples, "used": sorted(self.used), "buffers": buffers, "tensors": tensors}
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.samples, self.used = saved["samples"], set(saved["used"])
         self.replica.buffers.write(saved["buffers"])
-        copy_into(self._tensors, saved["tensors"])
+        if saved["tensors"]:
+            self._load_tensors(saved["tensors"])
 
-    @property
-    def _tensors(self) -> Named:
-        """Those that hold the work between steps."""
-        return self.pending
+    @abc.abstractmethod
+    def _copy_tensors(self) -> Named:
+        """Those that hold the work between steps, on the host."""
+
+    @abc.abstractmethod
+    def _load_tensors(self, tensors: Named) -> None: ...

@@ -30,6 +30,8 @@ from averager_client._link import background
 from averager_client._link.background import uninterrupted
 from averager_client._link.link import PeerLink
 from averager_client._link.waiting import Deadline
+from averager_client._ranks.ranks import Ranks
+from averager_client._rounds.across_ranks import average_across
 from averager_client._rounds.checkpoint import load_states, save_states
 from averager_client._rounds.context import OPTIMIZER_KEY, TrainerContext
 from averager_client._rounds.inputs import Inputs, Tensors
@@ -59,6 +61,7 @@ class Averager:
         advertise: The address that others should dial, where it differs from `listen`.
         outbound_only: Never listen.
         bandwidth: A hint of this machine's link speed, in Mbit/s.
+        process_group: A `torch.distributed` group, whose ranks are then one trainer. Each of them makes an Averager.
     """
 
     def __init__(
@@ -79,7 +82,9 @@ class Averager:
         advertise: str | None = None,
         outbound_only: bool = False,
         bandwidth: float | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
+        self._ranks = ranks = None if process_group is None else Ranks(process_group)
         own = dict(join=join, listen=listen, advertise=advertise, outbound_only=outbound_only, bandwidth=bandwidth)  # noqa: C408
         if peer is not None and (given := [option for option, value in own.items() if value]):
             raise ConfigError(f"{given[0]} configures an embedded peer. With peer=, give it to `averager serve`.")
@@ -105,19 +110,23 @@ class Averager:
         self._link = PeerLink(trainer)
         with ExitStack() as undo:
             undo.callback(self._leave, clean=False)  # a clean departure could end the run for those who wait
-            self._link.open(settings, server)
-            self._trainer = TrainerContext(self._link, chosen, rule, timeout_seconds)
+            if ranks is None:
+                self._link.open(settings, server)
+            else:
+                ranks.on_failure = functools.partial(self._link.close, clean=False)
+                self._first_address = ranks.delegate("Averager()", lambda: self._link.open(settings, server).address)
+            self._trainer = TrainerContext(self._link, chosen, rule, timeout_seconds, ranks)
             atexit.register(self._close_at_exit)
             undo.pop_all()
 
     @property
     def address(self) -> str | None:
         """The "host:port" that others pass as `join`. None when the peer is outbound-only."""
-        return self._link.address or None
+        return (self._link.address if self._has_link else self._first_address) or None
 
     @property
     def seed(self) -> int:
-        """Differs for each trainer and each start: seed the data order with it."""
+        """Differs for each trainer, each rank and each start: seed the data order with it."""
         return self._seed
 
     def average(
@@ -131,15 +140,17 @@ class Averager:
             key: Names an independent sequence of rounds.
             timeout: Seconds until `RoundTimeout`. It defaults to the constructor's.
         """
-        inputs = Inputs(tensors)
-        with ExitStack() as in_flight:
-            round = self._new_round(weight, key, timeout, in_flight)
-            return _write(round, round.begin(Payload(inputs.tensors)).wait(), inputs)
+        if self._ranks is None:
+            return self._average(tensors, weight, key, timeout)
+        average = functools.partial(self._average, key=key, timeout=timeout)
+        return average_across(self._ranks, lambda: (Inputs(tensors), _parse_weight(weight)), average)
 
     def average_async(
         self, tensors: Tensors, *, weight: float = 1.0, key: str = "", timeout: float | None = None
     ) -> RoundFuture:
         """Like `average`, on copies of the tensors. The future's `result()` overwrites them."""
+        if self._ranks is not None:
+            raise ConfigError("average_async does not work with a process_group. Use average.")
         inputs = Inputs(tensors)
         copies = copies_for_any_thread(inputs.tensors)
         with ExitStack() as in_flight:
@@ -159,6 +170,8 @@ class Averager:
 
     def status(self) -> dict[str, Any]:
         """The swarm's peers and trainers, and what rounds are waiting for, as plain values."""
+        if not self._has_link:
+            raise ConfigError("Only rank 0 has the trainer's link, so ask for the status there.")
         return read_status(self._link.status()).as_dict()
 
     def state_dict(self) -> dict[str, Any]:
@@ -191,6 +204,16 @@ class Averager:
         trainer = self._link.trainer
         return f"Averager(run={trainer.run!r}, name={trainer.name!r}, address={self.address!r})"
 
+    @property
+    def _has_link(self) -> bool:
+        return self._ranks is None or self._ranks.rank == 0
+
+    def _average(self, tensors: Tensors, weight: float, key: str, timeout: float | None) -> RoundResult:
+        inputs = Inputs(tensors)
+        with ExitStack() as in_flight:
+            round = self._new_round(weight, key, timeout, in_flight)
+            return _write(round, round.begin(Payload(inputs.tensors)).wait(), inputs)
+
     def _new_round(
         self, weight: float, key: str, timeout: float | None, in_flight: ExitStack, *, in_background: bool = False
     ) -> Round:
@@ -216,6 +239,8 @@ class Averager:
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
         crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
+        if self._ranks and not isinstance(error, RunEnded | None):
+            self._ranks.hang_up()  # the others may be anywhere
         before_leaving, self._trainer.before_leaving = self._trainer.before_leaving, lambda: None
         try:
             if not background.is_forked():
@@ -229,6 +254,8 @@ class Averager:
             self._link.close(clean=clean).result()
 
     def _close_at_exit(self) -> None:
+        if self._ranks:
+            self._ranks.hang_up()
         self._close_after(getattr(sys, "last_value", None))
 
     def _forget_old_keys(self) -> None:
@@ -240,7 +267,7 @@ class Averager:
     def _count_pause(self, change: int) -> None:
         with self._lock:
             self._pauses += change
-            if not self._link.is_closed:
+            if self._has_link and not self._link.is_closed:
                 self._link.pause(self._pauses > 0)
 
 

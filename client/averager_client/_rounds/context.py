@@ -8,6 +8,7 @@ from averager.compression.compressors.base import Payload
 from averager.compression.setting import Compression
 from averager.wire import pb
 from averager_client._link.link import PeerLink
+from averager_client._ranks.ranks import Ranks
 from averager_client._rounds.inputs import SOURCE_DTYPES
 from averager_client._rounds.results import RoundResult
 
@@ -17,10 +18,16 @@ _RECENT_SECONDS = 10.0  # over which the rate of samples is smoothed
 
 class TrainerContext:
     def __init__(
-        self, link: PeerLink, compression: Compression, reduction: pb.Reduction.ValueType, timeout_seconds: float
+        self,
+        link: PeerLink,
+        compression: Compression,
+        reduction: pb.Reduction.ValueType,
+        timeout_seconds: float,
+        ranks: Ranks | None,
     ):
+        """Among `ranks`, only the first one's link is ever opened."""
         self.link, self.compression, self.reduction = link, compression, reduction
-        self.timeout_seconds = timeout_seconds
+        self.timeout_seconds, self.ranks = timeout_seconds, ranks
         self.serials = itertools.count(1)
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
         self.before_leaving: Callable[[], None] = lambda: None  # likewise

@@ -10,6 +10,7 @@ import torch
 
 from averager.errors import TensorError
 from averager.wire import pb
+from averager_client._ranks.shards import is_sharded
 
 Array = torch.Tensor | npt.NDArray[np.floating[Any]]
 Tensors = Iterable[Array] | Mapping[str, Array]
@@ -43,6 +44,8 @@ class Inputs:
             raise TensorError(
                 f"Tensor {name!r} must be a torch tensor or NumPy array, found {type(value).__name__}.{advice}"
             )
+        if is_sharded(value):
+            raise TensorError(f"Tensor {name!r} is sharded. Give its full_tensor(), or use SwarmOptimizer or DiLoCo.")
         if not value.is_floating_point():
             raise _not_floating(name, value.dtype)
         if value.layout != torch.strided or value.is_meta or value.is_nested:

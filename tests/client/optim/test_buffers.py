@@ -344,7 +344,7 @@ def test_a_teacher_that_a_hook_moves_reaches_a_late_joiner_and_costs_no_traffic(
     assert_identical(veteran, joiner)
     train([veteran, joiner], 2)
     assert_identical(veteran, joiner)
-    assert not veteran.optimizer._started[0].expected_tables
+    assert not veteran.optimizer._life.started[0].expected_tables
 
 
 @pytest.mark.parametrize("hooked", [(0, 1), (0,), (1,)], ids=["local knowledge", "the senior only", "the junior only"])

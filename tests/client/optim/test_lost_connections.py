@@ -56,14 +56,14 @@ def start_while_attaching_again(learner, relay, monkeypatch):
         before = learner.averager._link._attachment._connection.current
         relay.reset()
         wait_until(lambda: any(session is not before for session in answers))
-        learner.optimizer._start()
+        learner.optimizer._life._start()
 
 
 def start_without_telling(learner, relay, monkeypatch):
     """As the first release does at that moment."""
     with monkeypatch.context() as patch:
         patch.setattr(Stepper, "publish", lambda *_, **__: None)
-        learner.optimizer._start()
+        learner.optimizer._life._start()
 
 
 @pytest.mark.parametrize("lose", [start_while_attaching_again, start_without_telling])
@@ -97,7 +97,7 @@ def test_so_does_one_whose_server_still_has_the_advertisement_of_an_earlier_opti
 
 def test_a_step_from_another_history_is_never_applied(swarm):
     senior, junior = (Learner(averager, mlp(seed)) for seed, averager in enumerate(swarm.trainers(2)))
-    junior.optimizer._start()[1]._advertiser.lineage_with = lambda _: b"which the leader does not compare"
+    junior.optimizer._life._start()[1]._advertiser.lineage_with = lambda _: b"which the leader does not compare"
     for learner in junior, senior:
         learner.optimizer.sync()
     before = junior.shared

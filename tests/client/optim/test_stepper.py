@@ -13,7 +13,7 @@ def test_begin_waits_for_nobody_and_finish_applies_the_mean(any_swarm):
     learners = [Learner(averager, Dial(), plain_sgd) for averager in any_swarm.trainers(2)]
     steppers = []
     for learner, gradient in zip(learners, (1.0, 3.0), strict=True):
-        work, stepper = learner.optimizer._start()
+        work, stepper = learner.optimizer._life._start()
         work.add_batch({"value": torch.tensor([gradient])}, BATCH)
         steppers.append(stepper)
 
@@ -28,9 +28,9 @@ def test_begin_waits_for_nobody_and_finish_applies_the_mean(any_swarm):
 def test_the_run_goes_on_without_a_trainer_that_stops_between_powersgds_phases(any_swarm):
     averagers = any_swarm.trainers(3, min_trainers=2, patience=0.5, compression="powersgd:1")
     stopped, *others = learners = [Learner(averager) for averager in averagers]
-    work, stepper = stopped.optimizer._start()
+    work, stepper = stopped.optimizer._life._start()
     stopped.backward(batch(0))
-    work.add_batch(work.gradients(), BATCH)
+    work.add_batch({name: p.grad for name, p in stopped.model.named_parameters()}, BATCH)
     with ExitStack() as in_flight:
         step = stepper.begin(in_flight)  # only `finish` would offer the second phase
         wait_until_offered(stopped.averager)

@@ -295,9 +295,9 @@ def test_a_donor_that_only_seems_to_be_at_the_head_gives_way_to_another(swarm, m
     """So it is with one whose call timed out while it downloaded the step's mean."""
     monkeypatch.setattr(donor, "_STEP_WAIT_SECONDS", 0)
     veterans, newcomer = under_way(swarm, 2)
-    first_choice = newcomer.optimizer._start()[1].publish(confirm=True).donors[0].name
+    first_choice = newcomer.optimizer._life._start()[1].publish(confirm=True).donors[0].name
     behind, ahead = sorted(veterans, key=lambda own: own.name != first_choice)
-    behind.optimizer._start()[0].replica.history = pb.History(id=b"the one before")
+    behind.optimizer._life._start()[0].replica.history = pb.History(id=b"the one before")
 
     start(newcomer.optimizer.sync).result(DEADLINE_SECONDS)
 

@@ -31,6 +31,26 @@ def waits():
     return torch.ops.second.waits()
 
 
+def take_peak_bytes():
+    """The most that the device has held since the last call."""
+    return torch.ops.second.take_peak()
+
+
+def take_peak_pinned_bytes():
+    return torch.ops.second.take_pinned_peak()
+
+
+@contextlib.contextmanager
+def with_room_for(more_bytes):
+    """Inside, the device runs out of memory once it holds this much more than now."""
+    take_peak_bytes()
+    torch.ops.second.set_capacity(take_peak_bytes() + more_bytes)
+    try:
+        yield
+    finally:
+        torch.ops.second.set_capacity(2**62)
+
+
 @contextlib.contextmanager
 def as_strict_as_mps():
     """Inside, the device belongs to this thread, and has no float64 and no QR."""

@@ -2,6 +2,7 @@
 //
 // - It refuses operands on mixed devices.
 // - It counts the calls in which the host would wait for a GPU.
+// - It counts its bytes, and can run out of them.
 // - Work runs at once, but reading what another stream wrote is an error unless an event or a wait lies in between.
 // - While it imitates Apple's MPS, it belongs to one thread, and has no float64 and no QR.
 #include <ATen/EmptyTensor.h>
@@ -24,7 +25,6 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <set>
 
 namespace {
 
@@ -89,6 +89,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Moment*>(event); }
 
+  void synchronizeEvent(void* event) const override {
+    std::lock_guard lock(mutex);
+    ++waits;
+    finished.follow(*static_cast<Moment*>(event));
+  }
   void synchronizeStream(const Stream& stream) const override { wait_for(stream.id()); }
   void synchronizeDevice(DeviceIndex) const override {
     std::lock_guard lock(mutex);
@@ -100,36 +105,60 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
 // Memory
 
+// It has a lock of its own, since a tensor may be freed anywhere.
+struct Usage {
+  std::mutex mutex;
+  int64_t bytes = 0, peak = 0, capacity = INT64_MAX;
+
+  void add(int64_t size) {
+    std::lock_guard lock(mutex);
+    TORCH_CHECK_WITH(OutOfMemoryError, size <= 0 || size <= capacity - bytes, "The second device is out of memory");
+    peak = std::max(peak, bytes += size);
+  }
+  int64_t take_peak() {
+    std::lock_guard lock(mutex);
+    return std::exchange(peak, bytes);
+  }
+};
+auto& on_device = *new Usage;
+auto& in_pinned_memory = *new Usage;
+
 struct Allocation {
   void* data;
+  int64_t size;
   StreamId writer = 0;  // the last write's stream, and its number there
   long write = 0;
 
-  ~Allocation() { c10::free_cpu(data); }
+  ~Allocation() {
+    c10::free_cpu(data);
+    on_device.add(-size);
+  }
 };
 
 struct DeviceMemory final : Allocator {
   DataPtr allocate(size_t size) override {
-    auto* allocation = new Allocation{c10::alloc_cpu(size)};
+    on_device.add(size);
+    auto* allocation = new Allocation{c10::alloc_cpu(size), int64_t(size)};
     return {allocation->data, allocation, [](void* self) { delete static_cast<Allocation*>(self); }, kSecond};
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
 } device_memory;
 REGISTER_ALLOCATOR(kPrivateUse1, &device_memory);
 
-auto& pinned = *new std::set<const void*>;
+auto& pinned = *new std::map<const void*, int64_t>;  // sizes
 
 struct PinnedMemory final : Allocator {
   DataPtr allocate(size_t size) override {
     std::lock_guard lock(mutex);
     void* data = c10::alloc_cpu(size);
-    pinned.insert(data);
+    in_pinned_memory.add(pinned[data] = size);
     return {data, data, release, kCPU};
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
 
   static void release(void* data) {
     std::lock_guard lock(mutex);
+    in_pinned_memory.add(-pinned[data]);
     pinned.erase(data);
     c10::free_cpu(data);
   }
@@ -259,5 +288,8 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {  // torch's macros expect tha
 
 TORCH_LIBRARY(second, library) {
   library.def("waits", []() -> int64_t { return waits; });
+  library.def("take_peak", []() { return on_device.take_peak(); });
+  library.def("take_pinned_peak", []() { return in_pinned_memory.take_peak(); });
+  library.def("set_capacity", [](int64_t bytes) { on_device.capacity = bytes; });
   library.def("imitate_mps", [](bool on) { imitates_mps = owns_device = on; });
 }

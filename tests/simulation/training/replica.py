@@ -211,7 +211,7 @@ class _ChainOptimizer:
 
     def __init__(self, averager, replica, constants, *, is_foldable):
         self.work, self._stepper = ChainWork(replica), None
-        self._trainer, self._target = averager._trainer, constants.target_batch_size
+        self._trainer = averager._trainer
         self._constants, self._trainer.before_leaving = constants, self._before_leaving
         self.work.recipe = {"rank": self._trainer.compression.rank, "optimizers": [{"class": "SGD"}] * is_foldable}
 

@@ -44,26 +44,30 @@ class DonorService:
         self._link, self._changed, self._replica, self._journal = link, work.changed, work.replica, journal
         self._annotate, self._answers = annotate, set[asyncio.Task[None]]()
         self._snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
-        self._tensors = work.pending.values()  # one beside each weight
-        self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in self._tensors)
+        self._tensors = work.replica.weights.parameters.values()
+        self._smallest_snapshot_bytes = sum(tensor.nbytes for tensor in work.pending.values())
         self.errands = Errands()
 
     @property
     def is_answering(self) -> bool:
         return bool(self._answers)
 
-    async def start(self) -> asyncio.Task[None]:
-        return self._link.tasks.spawn(self._serve())
+    async def start(self) -> None:
+        self._serving = self._link.tasks.spawn(self._serve())
+
+    async def stop(self) -> None:
+        """The model is about to hold weights that are not this history's."""
+        self._serving.cancel()
+        await asyncio.wait([self._serving, *self._answers])
 
     async def _serve(self) -> None:
-        answers = self._answers
         try:
             while True:
                 request, pipe = await self._link.next_state_request()
-                answers.add(answer := self._link.transfers.spawn(self._answer(request, pipe)))
-                answer.add_done_callback(answers.discard)
+                self._answers.add(answer := self._link.transfers.spawn(self._answer(request, pipe)))
+                answer.add_done_callback(self._answers.discard)
         except asyncio.CancelledError:
-            for answer in answers:  # the model is about to hold weights that are not this history's
+            for answer in self._answers:
                 answer.cancel()
             raise
 

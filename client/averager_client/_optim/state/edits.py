@@ -3,8 +3,11 @@
 import torch
 
 from averager.compression.compressors.base import Named
+from averager.compression.devices import HOST, stack_on
+from averager.replica.buffers.comparing import excerpt
+from averager.replica.documents import Document
 from averager.replica.replica import Replica
-from averager.replica.sketch import sketch
+from averager_client._ranks.shards import local_part
 
 _EXCERPT_VALUES = 1024
 _STEPS_OF_AN_EDIT = 3
@@ -12,7 +15,16 @@ _STEPS_OF_AN_EDIT = 3
 
 def fingerprint(weights: Named) -> object:
     """It changes when any weight is written, moved or cast."""
-    return [weight.data_ptr() for weight in weights.values()], sketch(weights.values())
+    return [local_part(weight).data_ptr() for weight in weights.values()], digest_of_values(weights)
+
+
+def digest_of_values(tensors: Named) -> bytes:
+    """Of each one's norm and an excerpt, which needs one wait for the device and next to none of its memory."""
+    parts = [torch.zeros(1, dtype=torch.float32, device=HOST)]
+    for tensor in (local_part(tensor).detach().to_dense() for tensor in tensors.values()):
+        norm = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        parts += norm.float(), excerpt(tensor)
+    return Document(stack_on(HOST, parts)).digest()
 
 
 class Excerpt:

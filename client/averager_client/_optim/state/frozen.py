@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 from averager.replica.sketch import sketch
 from averager.wire.step_metadata import distance
 from averager_client._optim.state.parameters import Parameters
+from averager_client._ranks.shards import is_sharded, local_part
 
 logger = logging.getLogger("averager")
 
@@ -20,7 +21,7 @@ class FrozenWeights:
 
     @functools.cached_property
     def sketch(self) -> list[float]:
-        return sketch(self._parameters.values())
+        return sketch(local_part(p).to("meta") if is_sharded(p) else p for p in self._parameters.values())
 
     def compare(self, theirs: Sequence[float], shared: Container[str]) -> None:
         """If some have changed and are `shared`, the two sketches were taken at different steps, and tell nothing."""

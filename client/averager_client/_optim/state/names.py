@@ -22,17 +22,21 @@ def by_plain_name(named: Mapping[str, T]) -> dict[str, T]:
     return {name: plain[name] for name in sorted(plain)}
 
 
-def own_names(model: torch.nn.Module) -> dict[str, str]:
-    """The plain name behind each key of the bare model's `state_dict()`. A tied tensor has several keys."""
+def parameter_names(model: torch.nn.Module) -> dict[str, str]:
+    """The plain name behind each parameter's key in the bare model's `state_dict()`. A tied one has several keys."""
     plain = {id(parameter): name for name, parameter in by_plain_name(dict(model.named_parameters())).items()}
+    return {_without(_WRAPPERS, key): plain[id(p)] for key, p in _bare(model).named_parameters(remove_duplicate=False)}
+
+
+def buffer_names(model: torch.nn.Module) -> dict[str, str]:
+    """The same for the buffers that have values."""
     places = {(id(module), own): name for name, (module, own) in buffer_places(dict(model.named_modules())).items()}
-    while isinstance(model, DataParallel | DistributedDataParallel) or "_orig_mod" in model._modules:
-        [model] = model.children()
-    names = {key: plain[id(parameter)] for key, parameter in model.named_parameters(remove_duplicate=False)}
-    for path, module in model.named_modules(remove_duplicate=False):
-        held = [own for own, buffer in list(module._buffers.items()) if buffer is not None]
-        names |= {f"{path}.{own}".lstrip("."): places[id(module), own] for own in held if (id(module), own) in places}
-    return {_without(_WRAPPERS, key): name for key, name in names.items()}
+    return {
+        _without(_WRAPPERS, f"{path}.{own}".lstrip(".")): places[id(module), own]
+        for path, module in _bare(model).named_modules(remove_duplicate=False)
+        for own, buffer in list(module._buffers.items())
+        if buffer is not None and (id(module), own) in places
+    }
 
 
 def buffer_places(modules: Mapping[str, torch.nn.Module]) -> dict[str, Place]:
@@ -53,6 +57,12 @@ def with_plain_names(checkpoint: Any) -> Any:
     if isinstance(checkpoint, list):
         return list(map(with_plain_names, checkpoint))
     return _without(_WRAPPERS, checkpoint) if isinstance(checkpoint, str) else checkpoint
+
+
+def _bare(model: torch.nn.Module) -> torch.nn.Module:
+    while isinstance(model, DataParallel | DistributedDataParallel) or "_orig_mod" in model._modules:
+        [model] = model.children()
+    return model
 
 
 def _without(wrappers: Container[str], name: str) -> str:

@@ -8,7 +8,9 @@ import torch
 
 from averager.errors import ConfigError
 from averager.replica.documents import Document, plain_part
+from averager_client._optim.state.edits import digest_of_values
 from averager_client._optim.state.parameters import Parameters
+from averager_client._ranks.shards import is_sharded
 
 
 class OutsideState:
@@ -25,6 +27,7 @@ class OutsideState:
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.layout != torch.strided and name not in module._non_persistent_buffers_set
         }
+        self._sharded = {name: p for name, p in frozen.items() if is_sharded(p) and p.is_floating_point()}
         self._initial = self._fingerprints()
 
     def check(self, changed: Container[str]) -> None:
@@ -58,4 +61,6 @@ class OutsideState:
         for name, place in self._sparse.items():
             buffer = getattr(*place)
             fingerprints[f"Sparse buffer {name!r}"] = id(buffer), buffer._version
+        if self._sharded:
+            fingerprints["A frozen parameter that is sharded"] = digest_of_values(self._sharded)
         return fingerprints

@@ -1,0 +1,105 @@
+"""The team of a process group's ranks."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from averager.compression.compressors.base import Named
+from averager.errors import ConfigError, NonFiniteError
+from averager.replica.inner import InnerOptimizer, WrappedOptimizers
+from averager.replica.replica import Replica
+from averager.replica.weights import Weights
+from averager_client._optim.team.placement import GroupPlacement
+from averager_client._optim.team.rank import Rank
+from averager_client._optim.team.sharded_inner import ShardedInner
+from averager_client._optim.team.stand_ins import needs_stand_ins, require_replaceable
+from averager_client._optim.team.team import Progress, Report, Team
+from averager_client._ranks.ranks import Ranks
+from averager_client._ranks.shards import is_sharded, reshard, sharding_modules
+
+logger = logging.getLogger("averager")
+
+T = TypeVar("T")
+
+
+class Group(Team):
+    placement: GroupPlacement
+
+    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, ranks: Ranks, *, offload: bool) -> None:
+        self._sharding = sharding_modules(model)
+        reshard(self._sharding)
+        self._wrapped, self._ranks, self._own_rank = wrapped, ranks, Rank(model, wrapped, ranks)
+        if len(set(ranks.agree("making an optimizer", self._own_rank.describe))) > 1:
+            raise ConfigError("The ranks of this trainer have different models or optimizers.")
+        self.rank, self.size, self.is_sharded = ranks.rank, ranks.size, bool(self._sharding)
+        self.placement = GroupPlacement(wrapped, ranks, self._own_rank, is_offloaded=offload or self.is_sharded)
+        self._shared_history: bytes | None = None  # the one whose buffers the others have
+        self._has_warned = False
+
+    @property
+    def heard(self) -> Progress | None:  # type: ignore[override]
+        return self._own_rank.progress if self.rank else None
+
+    @property
+    def can_gather(self) -> bool:
+        return not self.is_sharded or (self._ranks.is_open and self._ranks.is_instructing(self._own_rank))
+
+    def agree(self, topic: str, compute: Callable[[], T]) -> list[T]:
+        return self._ranks.agree(topic, compute)
+
+    def delegate(self, topic: str, call: Callable[[], None], report: Report) -> None:
+        def call_and_share() -> None:
+            try:
+                call()
+            finally:
+                if self._ranks.is_open:
+                    self._share(*report())
+
+        reshard(self._sharding)
+        self._ranks.delegate(topic, call_and_share, self._own_rank)
+
+    def inner_optimizer(self, weights: Weights) -> InnerOptimizer:
+        if self.is_sharded and not weights.has_masters:
+            return ShardedInner(self._wrapped, weights, self._ranks, self._own_rank)
+        if self.is_sharded:
+            self._take_over_state(weights)
+        if needs_stand_ins(weights.values, weights.parameters):
+            require_replaceable(self._wrapped, weights.parameters)  # now, before the run has taken a step with it
+        return super().inner_optimizer(weights)
+
+    def gradients(self, weights: Weights, samples: list[int]) -> Named:
+        flaw, is_plain_mean = self._ranks.instruct(self._own_rank.combine_gradients, list(weights.parameters), samples)
+        if flaw:
+            self._shared_history = None  # its forward pass may have poisoned the others' buffers too
+            raise NonFiniteError(flaw)
+        gradients = {name: p.grad for name, p in weights.parameters.items() if p.grad is not None}
+        if self.is_sharded and not gradients:
+            raise ConfigError(
+                "No gradient has reached the shards. Call step() only after a synchronised backward pass."
+            )
+        if is_plain_mean and len(set(samples)) > 1 and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The ranks' batches have %s samples, but their gradients were averaged as if they were equal. Scale "
+                "each rank's loss to make up for that or, under DDP, call backward() and step() inside no_sync().",
+                samples,
+            )
+        return gradients
+
+    def _take_over_state(self, weights: Weights) -> None:
+        """Rank 0 takes all steps, so it needs the whole of any state that the optimizers have made already."""
+        instruct, own_rank = self._ranks.instruct, self._own_rank
+        for name, entry in self._wrapped.state_by_name(weights.parameters).items():
+            entry |= {key: instruct(own_rank.gather_state, name, key).cpu() for key in entry if is_sharded(entry[key])}
+
+    def _share(self, progress: Progress, replica: Replica | None) -> None:
+        instruct, own_rank, schedule = self._ranks.instruct, self._own_rank, self._wrapped.schedule
+        if replica and (self.placement.has_written or self._shared_history is None):
+            instruct(own_rank.share_weights, [n for n, p in replica.weights.parameters.items() if not is_sharded(p)])
+            self.placement.has_written = False
+        if replica and self._shared_history != replica.history.id:
+            instruct(own_rank.share_buffers, {name: b.to("meta") for name, b in replica.buffers.changing().items()})
+            self._shared_history = replica.history.id
+        instruct(own_rank.hear, progress, self._wrapped.hyperparameters(), schedule.snapshot(), schedule.position)

@@ -1,0 +1,1 @@
+"""The processes of one trainer: the ranks of a `torch.distributed` group."""
