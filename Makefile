@@ -12,7 +12,7 @@ demo: .venv/installed
 test: lint
 	$(BIN)/pytest --numprocesses 2 --ignore tests/faults
 	$(BIN)/pytest --numprocesses 2 --device second tests/hardware \
-		$(addprefix tests/client/optim/,test_checkpoints.py test_parameters.py test_precision.py)
+		$(addprefix tests/client/optim/,test_checkpoints.py test_offload.py test_parameters.py test_precision.py)
 	$(BIN)/pytest tests/faults
 
 # A failure prints its seed, and how to replay it. For other seeds: make simulate SEEDS=1000 FIRST=100000
