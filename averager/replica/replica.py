@@ -47,6 +47,7 @@ class Replica(abc.ABC):
         self.outer_state: dict[str, torch.Tensor] = {}  # any further tensors, one for each weight
         self.history, self.ancestry = pb.History(), ""
         self.is_disowned = False
+        self.restoration = object()  # a new one whenever a snapshot replaces everything
         self.watches_drift = True  # off while nobody could send better weights
         self._drift = DriftDetector(is_elementwise=True)
 
@@ -126,6 +127,7 @@ class Replica(abc.ABC):
         self.buffers.restore(snapshot["buffers"], snapshot.get("learned", ()))
         self.inner.enter_train_mode()  # the first release saved whichever mode it was in
         self.history, self.ancestry, self.is_disowned = history, ancestry_of(snapshot), False
+        self.restoration = object()
 
     def step_effects(self) -> list[float] | None:
         """A sketch of the buffers that the optimizer or its hooks changed in the last step, if that is known."""

@@ -72,6 +72,7 @@ def results(outcomes):
 def serve(folder):
     """Each function gets a namespace that lasts, and in which `warnings` lists Averager's."""
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have started the tests without it
     if "TORCHELASTIC_RUN_ID" in os.environ:
         dist.init_process_group("gloo")
     else:

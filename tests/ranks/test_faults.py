@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import os
+import signal
 from datetime import timedelta
 
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from averager_client import Averager, ConfigError, DiLoCo, PeerError, RoundTimeout, RunEnded, SwarmOptimizer
+from averager_client._ranks import ranks
 from tests.client.optim.learners import BATCH, Learner, adamw, alone, loss_of, sgd, train
 from tests.client.optim.odd_optimizers import ScheduleFree
 from tests.ranks.job import Job, results
@@ -102,6 +105,53 @@ def test_an_error_on_one_rank_is_raised_on_all_and_they_can_go_on(swarm, machine
     assert_matches(two, reference)
 
 
+def shorten_patience(here, seconds):
+    ranks._PATIENCE = timedelta(seconds=seconds)
+
+
+@pytest.fixture
+def impatient(job):
+    results(job.begin(shorten_patience, 0.2)())
+    yield
+    results(job.begin(shorten_patience, ranks._PATIENCE.total_seconds())())
+
+
+def test_a_rank_that_fails_does_not_wait_for_one_that_may_be_stuck(job, machine, impatient):
+    two = machine("ddp")
+    assert_all_raise(job.begin(evaluate, "optimizer.step(batch_size=-1)", on=[2]), ConfigError, "batch_size")
+    assert_all_raise(two.begin(evaluate, "optimizer.sync()"), PeerError, "ranks has failed or left")
+
+
+def test_a_rank_that_closes_alone_saves_what_it_has_and_says_so(swarm, job, machine, impatient, tmp_path):
+    two = machine("fsdp", checkpoint_dir=tmp_path, **KINDS["diloco"])
+    for index in range(4):
+        step_with(two, index)
+
+    [(_, [warning])] = results(job.begin(evaluate, "averager.close(), warnings", on=[1])())
+
+    assert "lacks the inner optimizer's shards" in warning
+    assert_matches(two, alone(swarm, uneven(seed=1), adamw, checkpoint_dir=tmp_path, **KINDS["diloco"]), atol=0)
+
+
+def step_until_interrupted(here, batches):
+    with pytest.raises(KeyboardInterrupt):
+        step(here, batches)
+    return here.optimizer.state_dict().get("own", {}).get("samples")
+
+
+@each_wrapping
+def test_ctrl_c_ends_a_wait_for_the_swarm_on_all_ranks_and_they_can_save(swarm, job, machine, wrapping):
+    watcher = swarm.trainer("another")
+    two = machine(wrapping, trainer={"join": watcher.address, "min_trainers": 2})
+    outcomes = two.begin(step_until_interrupted, two.batches(0))
+    wait_until_offered(watcher)
+
+    for rank in reversed(two.ranks):
+        os.kill(job.pids[rank], signal.SIGINT)
+
+    assert results(outcomes()) == [2 * BATCH, None]
+
+
 def test_the_end_of_the_run_reaches_all(swarm, machine):
     plain = Learner(swarm.trainer(patience=0.05), uneven(), adamw)
     two = machine("ddp", trainer={"join": plain.averager.address, "min_trainers": 2, "patience": 0.05})
@@ -189,8 +239,8 @@ def test_ranks_whose_tensors_might_not_match_are_refused(machine, model, message
         machine("none", model=model)
 
 
-def with_frozen_layer():
-    (model := uneven())[0].requires_grad_(False)
+def with_frozen_layer(seed=0):
+    (model := uneven(seed))[0].requires_grad_(False)
     return model
 
 
@@ -200,6 +250,29 @@ def test_a_frozen_shard_may_stay_but_not_change(swarm, machine):
     assert_matches(two, reference)
     two.ask("bare[0].weight.mul_(2) is None")
     assert_all_raise(two.begin(step, two.batches(1)), ConfigError, "A frozen parameter that is sharded has changed")
+
+
+def test_frozen_shards_of_another_base_model_get_a_warning(swarm, machine):
+    (plain := alone(swarm, with_frozen_layer(), adamw)).optimizer.sync()
+    two = machine(
+        "fsdp",
+        model=functools.partial(with_frozen_layer, 1),
+        trainer={"join": plain.averager.address, "min_trainers": 2},
+    )
+    two.ask("optimizer.sync()")
+    step_with(two, 0, plain=plain)
+    assert any("frozen weights differ" in warning for warning in two.ask("warnings")[0])
+
+
+def shard_over_all(here):
+    here.model = WRAPPINGS["fsdp"](uneven(), dist.group.WORLD)
+
+
+def test_shards_outside_the_group_are_refused(job, machine):
+    two = machine("none")
+    results(job.begin(shard_over_all)())
+    wrap = "type(optimizer)(model, torch.optim.SGD(model.parameters()), averager, batch_size=1)"
+    assert_all_raise(two.begin(evaluate, wrap), ConfigError, "has shards on ranks that are not in the process_group")
 
 
 def test_fsdp_must_have_synchronised_its_gradients(machine):

@@ -11,7 +11,7 @@ from tests.client.optim.learners import BATCH, WIDTH, Learner, Loop, adamw, alon
 from tests.client.optim.odd_optimizers import Lookahead, ScheduleFree
 from tests.ranks.job import results
 from tests.ranks.machines import close, step, uneven
-from tests.support import wait_until
+from tests.support import noise, wait_until
 
 decay = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.9)
 
@@ -117,7 +117,10 @@ def test_a_checkpoint_dir_does_too(swarm, machine, tmp_path, wrapping, kind):
 
 
 def normed(seed=0):
-    return seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 47), nn.BatchNorm1d(47), nn.Linear(47, 4)), seed)
+    """It also has a constant buffer, which depends on the seed."""
+    model = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 47), nn.BatchNorm1d(47), nn.Linear(47, 4)), seed)
+    model[1].register_buffer("projection", noise(3, 3, seed=seed))
+    return model
 
 
 def evaluate_model(here):

@@ -59,10 +59,14 @@ class Buffers:
         """As of the last step."""
         return {name: copy.shape for name, copy in self.baseline.copies.items() if name not in self._slots.frozen}
 
-    def changing(self) -> dict[str, torch.Tensor]:
-        """The live tensors, without the tables that no step has changed."""
-        live = self.current().items()
-        return {name: b for name, b in live if name in self.baseline.learned or not self._slots.is_table(name, b)}
+    def live(self, *, with_constants: bool) -> dict[str, torch.Tensor]:
+        """Those that some step has changed or might. With the constants, all that a snapshot holds."""
+        slots, learned = self._slots, self.baseline.learned
+        return {
+            name: buffer
+            for name, buffer in self.current().items()
+            if name in learned or (name not in slots.frozen if with_constants else not slots.is_table(name, buffer))
+        }
 
     def statistics(self, among: Named | None = None) -> dict[str, torch.Tensor]:
         """By default this replica's, in the shapes that they travel in."""

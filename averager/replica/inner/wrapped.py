@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from averager.errors import ConfigError
 from averager.replica.documents import plain_part
@@ -82,7 +83,8 @@ class WrappedOptimizers:
     def can_step_in_parts(self) -> bool:
         """Torch's own treat each parameter by itself. A scheduler replaces `step` too, but only to note the call."""
         replaced = [vars(optimizer)["step"] for optimizer in self.optimizers if "step" in vars(optimizer)]
-        return not self.runs_foreign_code and all(hasattr(step, "_wrapped_by_lr_sched") for step in replaced)
+        is_watched = self.runs_foreign_code or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        return not is_watched and all(hasattr(step, "_wrapped_by_lr_sched") for step in replaced)
 
     @property
     def has_hooks(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Generic
 import torch
 
 from averager.config.values import parse_choice, parse_count, parse_path, parse_switch
-from averager.errors import ConfigError, PeerError
+from averager.errors import AveragerError, ConfigError
 from averager.replica.replica import Replica, Tree
 from averager.wire import pb
 from averager_client._optim import checkpoint
@@ -165,8 +165,14 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         return samples
 
     def _before_leaving(self) -> None:
-        if self._folder and self._team.is_sharded and torch.distributed.is_initialized():
-            with suppress(PeerError):  # without the other ranks it still saves what the run shares
+        if (
+            self._folder
+            and self._team.is_sharded
+            and self._work_type.steps_locally
+            and torch.distributed.is_initialized()
+        ):
+            with suppress(AveragerError):  # without the other ranks it still saves what the run shares
+                self._team.agree("close()", lambda: None, is_leaving=True)
                 self._delegate("close()", self._life.close_folder)
         self._life.close_folder()
         self._life.hand_over()

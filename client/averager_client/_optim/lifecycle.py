@@ -81,9 +81,8 @@ class Lifecycle(Generic[W]):
         with work.changing():
             work.adopt_edits()
             try:
-                gradients = (
-                    self._team.gradients(work.replica.weights, samples) if any(samples) and not is_stale else None
-                )
+                if any(samples) and not is_stale:
+                    gradients = self._team.gradients(work.replica.weights, samples)
             except NonFiniteError as error:
                 logger.warning("A batch is dropped: %s.", error)
             if gradients is None:
@@ -234,7 +233,8 @@ class Lifecycle(Generic[W]):
         if self.started is None or not self._step or self.started[0].replica.is_disowned:
             return None
         work, stepper = self.started
-        if not self._team.can_gather:  # the other ranks have left, and rank 0 has only what the run shares
+        if work.steps_locally and not self._team.can_gather:
+            logger.warning("The other ranks have left, so the last checkpoint lacks the inner optimizer's shards.")
             return Saved(stepper.annotated(work.replica.snapshot()), {})
         rest = self.copy_state()
         rest["is_evaluating"] = False

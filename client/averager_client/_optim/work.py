@@ -39,7 +39,8 @@ class Work(abc.ABC):
     def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, trainer: TrainerContext, team: Team) -> None:
         trainable, frozen = split_parameters(model, wrapped)
         require_values(trainable)
-        self.fixed_parameters, self._frozen = FixedParameters(wrapped, trainable, frozen), FrozenWeights(frozen)
+        self.fixed_parameters = FixedParameters(wrapped, trainable, frozen)
+        self._frozen = FrozenWeights(frozen, team.whole)
         watched, placement = without_their_parameters(frozen, trainer.link), team.placement
         weights = Weights(trainable, placement, has_masters=not (self.steps_locally and placement.is_offloaded))
         self.replica = self.replica_type(weights, Buffers(ModuleSlots(model, watched)), team.inner_optimizer(weights))

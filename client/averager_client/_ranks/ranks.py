@@ -8,9 +8,10 @@
 import pickle
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from datetime import timedelta
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -22,6 +23,7 @@ from averager_client._ranks.collectives import Collectives
 T = TypeVar("T")
 
 _LOST = "One of this trainer's ranks has failed or left, so the trainer has left its run. Start all of them again."
+_PATIENCE = timedelta(seconds=20)  # of a rank that has failed, or is leaving
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,16 @@ class _Outcome:
         return self.value
 
 
+class _Arrival(NamedTuple):
+    topic: str
+    outcome: _Outcome
+
+
 class Ranks:
     def __init__(self, group: object) -> None:
         collectives = Collectives(group)
         self._collectives: Collectives | None = collectives
-        self.rank, self.size = collectives.rank, collectives.size
+        self.rank, self.size, self.global_ranks = collectives.rank, collectives.size, collectives.global_ranks
         self.on_failure: Callable[[], object] = lambda: None
         self._instructing: tuple[int, object] | None = None  # a thread, and the worker that it instructs
 
@@ -76,11 +83,17 @@ class Ranks:
     def is_instructing(self, worker: object) -> bool:
         return self._instructing == (threading.get_ident(), worker)
 
-    def agree(self, topic: str, compute: Callable[[], T]) -> list[T]:
-        """Every rank computes a value, and gets them all. If one raises, all do."""
+    def agree(self, topic: str, compute: Callable[[], T], *, is_leaving: bool = False) -> list[T]:
+        """Every rank computes a value, and gets them all. If one raises, all do.
+
+        One that has raised, or is leaving, waits only for a while: the others may be waiting for it somewhere else.
+        """
         own = _Outcome.of(compute)
-        topics, outcomes = zip(*self._exchange((topic, own.for_others(self.rank))), strict=True)
+        with _sparing_the_error_of(own):
+            patience = _PATIENCE if is_leaving or own.error else None
+            arrivals = self._exchange(_Arrival(topic, own.for_others(self.rank)), patience)
         own.unwrap()
+        topics, outcomes = zip(*arrivals, strict=True)
         for rank, other in enumerate(topics):
             if other != topics[0]:
                 raise ConfigError(
@@ -91,14 +104,12 @@ class Ranks:
     def delegate(self, topic: str, call: Callable[[], T], worker: object = None) -> T:
         """Rank 0 makes the call. Meanwhile each of the others' `worker` does as it instructs."""
         self.agree(topic, lambda: None)
-        with self._failing_together():
-            outcome = self._serve(worker) if self.rank else self._direct(call, worker)
-        result: T = outcome.unwrap()
+        result: T = (self._serve(worker) if self.rank else self._direct(call, worker)).unwrap()
         return result
 
     def instruct(self, method: Callable[..., T], *arguments: Any, **own: Any) -> T:
         """On rank 0: has every rank's worker call a method. Only rank 0's gets the keywords."""
-        with self._failing_together():
+        with uninterrupted(), self._failing_together():
             self._exchange(_Instruction(method.__name__, arguments))
             return method(*arguments, **own)
 
@@ -112,22 +123,31 @@ class Ranks:
     def _direct(self, call: Callable[[], object], worker: object) -> _Outcome:
         self._instructing = threading.get_ident(), worker
         try:
-            with whenever_waiting(lambda: self._exchange(None)):  # to notice a rank that dies meanwhile
+            # The exchanges while it waits are to notice a rank that dies meanwhile.
+            with self._failing_together(), whenever_waiting(lambda: self._exchange(None)):
                 outcome = _Outcome.of(call)
         finally:
             self._instructing = None
-        with suppress(*[PeerError] if outcome.error else []):
+        with _sparing_the_error_of(outcome):
             self._exchange(outcome.for_others(0))
         return outcome
 
     def _serve(self, worker: object) -> _Outcome:
-        while not isinstance(message := self._exchange(None)[0], _Outcome):
-            if message is not None:
-                getattr(worker, message.method)(*message.arguments)
-        return message
+        """Ctrl-C reaches rank 0 too, which then ends the call for all."""
+        with uninterrupted(), self._failing_together():
+            while not isinstance(message := self._exchange(None)[0], _Outcome):
+                if message is not None:
+                    getattr(worker, message.method)(*message.arguments)
+            return message
 
-    def _exchange(self, value: object) -> list[Any]:
-        return self._use(lambda collectives: collectives.exchange(value))
+    def _exchange(self, value: object, patience: timedelta | None = None) -> list[Any]:
+        def exchange(collectives: Collectives) -> list[Any]:
+            values = collectives.exchange(value, patience)
+            if len({isinstance(each, _Arrival) for each in values}) > 1:
+                raise RuntimeError("a rank was interrupted in the middle of a call")
+            return values
+
+        return self._use(exchange)
 
     def _use(self, call: Callable[[Collectives], T]) -> T:
         cause = ""
@@ -146,3 +166,8 @@ class Ranks:
             on_error.callback(self.hang_up)
             yield
             on_error.pop_all()
+
+
+def _sparing_the_error_of(outcome: _Outcome) -> AbstractContextManager[None]:
+    """A rank's own error says more than that the others are gone."""
+    return suppress(PeerError) if outcome.error else nullcontext()

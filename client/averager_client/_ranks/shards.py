@@ -14,6 +14,11 @@ def local_part(tensor: Any) -> torch.Tensor:
     return part
 
 
+def holders_of(tensor: Any) -> set[int]:
+    """By their ranks in the whole job."""
+    return set(tensor.device_mesh.mesh.flatten().tolist())
+
+
 def gathered(tensor: Any) -> torch.Tensor:
     """A collective call."""
     whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()

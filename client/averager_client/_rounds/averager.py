@@ -239,13 +239,13 @@ class Averager:
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
         crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
-        if self._ranks and not isinstance(error, RunEnded | None):
-            self._ranks.hang_up()  # the others may be anywhere
         before_leaving, self._trainer.before_leaving = self._trainer.before_leaving, lambda: None
         try:
             if not background.is_forked():
                 before_leaving()
         finally:
+            if self._ranks and crashed:
+                self._ranks.hang_up()
             self._leave(clean=not crashed)
 
     def _leave(self, *, clean: bool) -> None:
@@ -254,8 +254,6 @@ class Averager:
             self._link.close(clean=clean).result()
 
     def _close_at_exit(self) -> None:
-        if self._ranks:
-            self._ranks.hang_up()
         self._close_after(getattr(sys, "last_value", None))
 
     def _forget_old_keys(self) -> None:

@@ -1,5 +1,6 @@
 """Inner optimizers and schedulers of every kind follow one machine, or are refused by name."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from averager_client import ConfigError, DiLoCo, MismatchError, SwarmOptimizer
 from tests.client.optim import odd_optimizers as odd
@@ -360,3 +362,19 @@ def test_a_warning_that_a_script_shows_once_is_shown_once(swarm):
             warnings.warn("the script's own", stacklevel=1)
             learner.step(batch(step))
     assert [str(warning.message) for warning in shown] == ["the script's own"]
+
+
+@pytest.mark.parametrize("watcher", ["hook", "global hook", "replaced step", None])
+def test_whoever_watches_the_inner_step_sees_one_although_others_go_in_parts(swarm, monkeypatch, watcher):
+    monkeypatch.setattr("averager.replica.parts._SMALLEST_PART", 1)
+    learner, calls, step = alone(swarm), [], torch.optim.SGD.step
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda inner: (calls.append(inner), step(inner)))
+    with contextlib.ExitStack() as hooks:
+        if watcher == "hook":
+            hooks.enter_context(learner.inner.register_step_post_hook(lambda *_: None))
+        elif watcher == "global hook":
+            hooks.enter_context(register_optimizer_step_post_hook(lambda *_: None))
+        elif watcher:
+            learner.inner.step = functools.partial(torch.optim.SGD.step, learner.inner)
+        train([learner], 1)
+    assert len(calls) == (1 if watcher else 3)

@@ -2,12 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+
+import torch
 
 from averager.replica.sketch import sketch
 from averager.wire.step_metadata import distance
 from averager_client._optim.state.parameters import Parameters
-from averager_client._ranks.shards import is_sharded, local_part
 
 logger = logging.getLogger("averager")
 
@@ -15,13 +16,13 @@ ROUNDING_16_BIT = 2e-2  # bf16 is off by up to 0.4%, and a sketch only estimates
 
 
 class FrozenWeights:
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: Parameters, read: Callable[[Parameters], Iterable[torch.Tensor]]) -> None:
+        self._parameters, self._read = parameters, read
         self._has_warned = False
 
     @functools.cached_property
     def sketch(self) -> list[float]:
-        return sketch(local_part(p).to("meta") if is_sharded(p) else p for p in self._parameters.values())
+        return sketch(self._read(self._parameters))
 
     def compare(self, theirs: Sequence[float], shared: Container[str]) -> None:
         """If some have changed and are `shared`, the two sketches were taken at different steps, and tell nothing."""

@@ -1,13 +1,14 @@
 """The team of a process group's ranks."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
 
 from averager.compression.compressors.base import Named
-from averager.errors import ConfigError, NonFiniteError
+from averager.errors import ConfigError, NonFiniteError, PeerError
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.replica import Replica
 from averager.replica.weights import Weights
@@ -36,6 +37,7 @@ class Group(Team):
         self.rank, self.size, self.is_sharded = ranks.rank, ranks.size, bool(self._sharding)
         self.placement = GroupPlacement(wrapped, ranks, self._own_rank, is_offloaded=offload or self.is_sharded)
         self._shared_history: bytes | None = None  # the one whose buffers the others have
+        self._restoration: object = None  # the one whose constant buffers they have
         self._has_warned = False
 
     @property
@@ -46,19 +48,23 @@ class Group(Team):
     def can_gather(self) -> bool:
         return not self.is_sharded or (self._ranks.is_open and self._ranks.is_instructing(self._own_rank))
 
-    def agree(self, topic: str, compute: Callable[[], T]) -> list[T]:
-        return self._ranks.agree(topic, compute)
+    def agree(self, topic: str, compute: Callable[[], T], *, is_leaving: bool = False) -> list[T]:
+        return self._ranks.agree(topic, compute, is_leaving=is_leaving)
 
     def delegate(self, topic: str, call: Callable[[], None], report: Report) -> None:
         def call_and_share() -> None:
             try:
                 call()
             finally:
-                if self._ranks.is_open:
+                with suppress(PeerError):  # the end of the call raises it again, unless there is a better error
                     self._share(*report())
 
         reshard(self._sharding)
         self._ranks.delegate(topic, call_and_share, self._own_rank)
+
+    def whole(self, parameters: Named) -> Iterator[torch.Tensor]:
+        for name, parameter in parameters.items():
+            yield self._ranks.instruct(self._own_rank.gather, name, False) if is_sharded(parameter) else parameter
 
     def inner_optimizer(self, weights: Weights) -> InnerOptimizer:
         if self.is_sharded and not weights.has_masters:
@@ -96,10 +102,16 @@ class Group(Team):
 
     def _share(self, progress: Progress, replica: Replica | None) -> None:
         instruct, own_rank, schedule = self._ranks.instruct, self._own_rank, self._wrapped.schedule
-        if replica and (self.placement.has_written or self._shared_history is None):
-            instruct(own_rank.share_weights, [n for n, p in replica.weights.parameters.items() if not is_sharded(p)])
-            self.placement.has_written = False
-        if replica and self._shared_history != replica.history.id:
-            instruct(own_rank.share_buffers, {name: b.to("meta") for name, b in replica.buffers.changing().items()})
-            self._shared_history = replica.history.id
+        if replica:
+            self._share_model(replica)
         instruct(own_rank.hear, progress, self._wrapped.hyperparameters(), schedule.snapshot(), schedule.position)
+
+    def _share_model(self, replica: Replica) -> None:
+        instruct, own_rank, is_new = self._ranks.instruct, self._own_rank, replica.restoration is not self._restoration
+        if is_new or self.placement.has_written:
+            instruct(own_rank.share_weights, [n for n, p in replica.weights.parameters.items() if not is_sharded(p)])
+        if is_new or self._shared_history != replica.history.id:
+            buffers = replica.buffers.live(with_constants=is_new)
+            instruct(own_rank.share_buffers, {name: buffer.to("meta") for name, buffer in buffers.items()})
+        self.placement.has_written, self._shared_history = False, replica.history.id
+        self._restoration = replica.restoration

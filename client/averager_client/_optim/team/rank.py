@@ -27,6 +27,9 @@ class Rank:
         """What must be equal on all ranks, or their collective calls would not match."""
         if lazy := [name for name, parameter in self._parameters.items() if is_lazy(parameter)]:
             raise ConfigError(f"Parameter {lazy[0]!r} is lazy. With a process_group, run a forward pass first.")
+        for name, parameter in self._parameters.items():
+            if shards.is_sharded(parameter) and not shards.holders_of(parameter) <= self._ranks.global_ranks:
+                raise ConfigError(f"Parameter {name!r} has shards on ranks that are not in the process_group.")
         forms = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._parameters.items()]
         return f"{self._wrapped.name} {len(self._wrapped.groups)} {forms}"
 

@@ -1,6 +1,6 @@
 """What an optimizer needs of its processes. This is the team of one, where there is nothing to agree on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -42,13 +42,17 @@ class Team:
         """Whether this thread can read all of the model and of the inner optimizer just now."""
         return True
 
-    def agree(self, topic: str, compute: Callable[[], T]) -> list[T]:
+    def agree(self, topic: str, compute: Callable[[], T], *, is_leaving: bool = False) -> list[T]:
         """Every rank computes a value, and gets them all. If one raises, all do."""
         return [compute()]
 
     def delegate(self, topic: str, call: Callable[[], None], report: Report) -> None:
         """Rank 0 makes the call. All get its error, if any, and then hold the model and progress that it reports."""
         call()
+
+    def whole(self, parameters: Named) -> Iterable[torch.Tensor]:
+        """Each one's values, one at a time."""
+        return parameters.values()
 
     def inner_optimizer(self, weights: Weights) -> InnerOptimizer:
         return InnerOptimizer(self._wrapped, weights)
