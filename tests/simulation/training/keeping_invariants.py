@@ -65,9 +65,10 @@ class KeepingInvariants:
             if verdict.commit and keeper in keepers:
                 self._fail(objection)
 
-    def on_step(self, plan, *, is_disowned):
+    def on_step(self, plan, trainer_id, *, is_disowned):
+        """A restarted trainer has its old name, and may replay a step that its former process was warned of."""
         process, further = current_process(), self._setbacks.get(plan.attempt)
-        is_own = any(c.name == process.machine.name and c.weight for c in plan.contributions)
+        is_own = any(c.trainer == trainer_id and c.weight for c in plan.contributions)
         if further and is_own and not (is_disowned or any(_SETBACK in text for text in self._warnings[process])):
             self._fail(f"{process.machine.name} goes on unwarned, though the run had come to step {further}")
 

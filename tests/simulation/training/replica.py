@@ -128,7 +128,8 @@ class ChainFolding:
 
 
 class ChainWork:
-    def __init__(self, replica):
+    def __init__(self, replica, trainer_id):
+        self._trainer_id = trainer_id
         self.replica, self.pending = replica, replica.ballast
         self.samples = self.last_batch = self.batches = 0
         self.expected_tables = set()
@@ -180,7 +181,7 @@ class ChainWork:
         computed_at = self._gradient[0, :_STATE_BYTES].round().astype(np.uint8).tobytes()
         self._invariants.on_step(self._process.machine, replica.history, is_own=computed_at == replica.state)
         self._invariants.on_encoded_step(self._process.machine, step)
-        self._keeping.on_step(step.plan, is_disowned=replica.is_disowned)
+        self._keeping.on_step(step.plan, self._trainer_id, is_disowned=replica.is_disowned)
         self.expected_tables = {table for table, change in _changes_of_tables(mean).items() if change}
         replica.state = _state_after(replica.state, mean, has_drifted=has_drifted)
         replica.history, self.will_drift = history_after(step.plan, replica.history), False
@@ -210,7 +211,7 @@ class _ChainOptimizer:
     """Of the wrapper that it is mixed into, it keeps the choice of when to step and when to catch up."""
 
     def __init__(self, averager, replica, constants, *, is_foldable):
-        self.work, self._stepper = ChainWork(replica), None
+        self.work, self._stepper = ChainWork(replica, averager._link.trainer.id), None
         self._trainer = averager._trainer
         self._constants, self._trainer.before_leaving = constants, self._before_leaving
         self.work.recipe = {"rank": self._trainer.compression.rank, "optimizers": [{"class": "SGD"}] * is_foldable}
