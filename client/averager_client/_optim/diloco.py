@@ -66,8 +66,9 @@ class LocalSteps(Work):
 
     def _copy_tensors(self) -> Named:
         weights = self.replica.weights
-        tensors: Named = plain_copy(weights.values) if weights.has_masters else weights.placement.copies(weights.values)
-        return tensors
+        if weights.placement.is_offloaded:
+            return weights.placement.copies(weights.values)
+        return {name: plain_copy(weight) for name, weight in weights.values.items()}
 
     def _load_tensors(self, tensors: Named) -> None:
         self.replica.weights.assign(tensors)

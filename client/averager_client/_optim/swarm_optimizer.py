@@ -1,10 +1,11 @@
 """Synchronous training: every step applies the run's mean gradient."""
 
-import itertools
+from collections.abc import Iterator
 
 import torch
 
 from averager.compression.compressors.base import Named, Payload
+from averager.compression.crossing import Pair
 from averager.config.values import parse_count, parse_number
 from averager.replica.documents import plain_copy
 from averager.replica.replica import Replica, Tree, copy_into
@@ -35,13 +36,11 @@ class GatheredGradients(Work):
             return
         before, self.samples = self.samples, 0  # a mean that is left half updated counts for nothing
         part = samples / (before + samples)
-        dense = {name: gradient for name, gradient in gradients.items() if gradient.layout == torch.strided}
-        sparse = ((self.pending[name], gradient) for name, gradient in gradients.items() if name not in dense)
-        for mean, gradient in itertools.chain(
-            self.replica.weights.placement.side_by_side(self.pending, dense),
-            ((mean, gradient.to(mean.device).float().to_dense()) for mean, gradient in sparse),
-        ):
-            mean.lerp_(gradient.float(), part) if before else mean.copy_(gradient)
+        for mean, gradient in self._beside_means(gradients):
+            if before:
+                mean.lerp_(gradient.float(), part)
+            else:
+                mean.copy_(gradient)
         for name in self.pending.keys() - gradients.keys():
             if not before:
                 self.pending[name].zero_()
@@ -54,9 +53,14 @@ class GatheredGradients(Work):
             super().adopt_edits()
         return super().contribution()
 
+    def _beside_means(self, gradients: Named) -> Iterator[Pair]:
+        dense = {name: gradient for name, gradient in gradients.items() if gradient.layout == torch.strided}
+        yield from self.replica.weights.placement.side_by_side(self.pending, dense)
+        for name in gradients.keys() - dense.keys():
+            yield self.pending[name], gradients[name].to(self.pending[name].device).float().to_dense()
+
     def _copy_tensors(self) -> Named:
-        tensors: Named = plain_copy(self.pending)
-        return tensors
+        return {name: plain_copy(mean) for name, mean in self.pending.items()}
 
     def _load_tensors(self, tensors: Named) -> None:
         copy_into(self.pending, tensors)
