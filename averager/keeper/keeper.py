@@ -18,6 +18,7 @@ from averager.keeper.donor import Donor
 from averager.keeper.fetching import fetch
 from averager.keeper.intake import Intake
 from averager.keeper.memory import release_memory
+from averager.keeper.priority import at_low_priority
 from averager.peer.peer import Peer
 from averager.replica.documents import Reader
 from averager.store import Damaged, Store
@@ -125,7 +126,8 @@ class Keeper:
     async def _fold(self) -> None:
         agenda, base = self._agenda, self.store.contents.chain[0]
         try:
-            if await asyncio.to_thread(chores.fold, self.store, self._stopping) and not agenda.has_drifted:
+            has_drifted = await asyncio.to_thread(at_low_priority, lambda: chores.fold(self.store, self._stopping))
+            if has_drifted and not agenda.has_drifted:
                 agenda.has_drifted = True
                 logger.warning("The kept weights of run %r differ from its trainers', and need reloading.", self.run)
         except chores.CannotFold as error:

@@ -40,7 +40,6 @@ ROWS = {
     for row in [
         Row("dense", _SMALL, "fp16", 6, warmup_steps=8, timed_steps=16),
         Row("slow-server", _SMALL, "fp16", 6, server_mbit=100, studies=("steps",)),
-        Row("slow-server-nat", _SMALL, "fp16", 6, server_mbit=100, is_behind_nat=True, studies=("steps",)),
         _POWERSGD,
         replace(_POWERSGD, name="powersgd-slow-server", server_mbit=100, studies=("steps",)),
         Row("diloco", _SMALL, "int8", 8, is_diloco=True, studies=("memory",)),

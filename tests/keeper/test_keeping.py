@@ -1,12 +1,14 @@
 """A keeper follows its run, and gives newcomers what the trainers had."""
 
 import functools
+import os
+import sys
 
 import pytest
 import torch
 from torch import nn
 
-from averager.keeper import agenda
+from averager.keeper import agenda, chores
 from averager_client import DiLoCo
 from averager_client._optim.catch_up.donor import DonorService
 from tests.client.optim.learners import WIDTH, assert_identical, assert_same, mlp, normed, seeded, sgd, train
@@ -237,3 +239,16 @@ def test_a_newcomer_costs_the_volunteers_no_upload(swarm, tmp_path, uploads):
     sync(newcomer := learner(swarm, server, 7))
 
     assert (newcomer.optimizer.swarm_step, uploads) == (4, [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere threads have no priority of their own")
+def test_only_the_fold_runs_at_a_lower_priority(swarm, tmp_path, monkeypatch):
+    niceness, fold, usual = [], chores.fold, os.nice(0)
+    monkeypatch.setattr(chores, "fold", lambda *arguments: niceness.append(os.nice(0)) or fold(*arguments))
+    train(veterans := pair(swarm, server := keeping(swarm, tmp_path)), 1)
+    wait_until_kept(server, 1)
+    train(veterans, 1, first=1)
+
+    leave(*veterans)
+
+    assert (wait_until(lambda: niceness), os.nice(0)) == ([min(usual + 10, 19)], usual)

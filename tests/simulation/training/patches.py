@@ -46,6 +46,7 @@ def simulating(world):
         "averager.store.budget._SMALLEST_JOURNAL_BYTES": 20_000,  # likewise: about eight
         "averager.keeper.intake._QUEUE_BYTES": 2000,  # two
         "averager.keeper.chores.Folding": ChainFolding,
+        "averager.keeper.keeper.at_low_priority": lambda call: call(),
         "averager.keeper.keeper.wait_on": lambda process, coroutine: process.submit(coroutine).result(),
         "averager.cli.asking.wait_on": lambda process, coroutine: process.submit(coroutine).result(),
         "averager.files.os": SimpleNamespace(name="simulated", fsync=lambda path: current_disk().sync(path)),
