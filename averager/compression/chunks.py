@@ -10,7 +10,7 @@ from averager.compression.codecs.base import Bytes
 from averager.errors import NonFiniteChunk, ProtocolError
 from averager.wire import pb
 from averager.wire.formats import FORMATS
-from averager.wire.vector import BLOCK, LARGEST_CHUNK
+from averager.wire.vector import LARGEST_CHUNK
 
 
 class Encoded(NamedTuple):
@@ -26,17 +26,20 @@ class Encoded(NamedTuple):
         """For all that comes from another process."""
         if (format := FORMATS.get(dtype)) is None:
             raise ProtocolError(f"a chunk states dtype {dtype}, which is no wire dtype")
-        blocks, rest = divmod(len(values), format.value_bytes)
-        if rest or not blocks or len(scales) != blocks * format.scale_bytes:
+        tiles, rest = divmod(len(values), format.value_bytes)
+        if rest or not tiles or len(scales) != tiles * format.scale_bytes:
             sizes = f"{len(values)} bytes of values and {len(scales)} of scales"
-            raise ProtocolError(f"a chunk of {format.name} has {sizes}, which do not make whole blocks")
-        if blocks * BLOCK > LARGEST_CHUNK:
-            raise ProtocolError(f"a chunk has {blocks * BLOCK} values, and the limit is {LARGEST_CHUNK}")
+            raise ProtocolError(f"a chunk of {format.name} has {sizes}, which do not make whole tiles")
+        if tiles * format.tile > LARGEST_CHUNK:
+            raise ProtocolError(f"a chunk has {tiles * format.tile} values, and the limit is {LARGEST_CHUNK}")
+        if flaw := CODECS[dtype].flaw_in(values):
+            raise ProtocolError(f"a chunk of {format.name} is malformed: {flaw}")
         return cls(offset, dtype, values, scales).require_finite()
 
     @property
     def stop(self) -> int:
-        return self.offset + len(self.values) // FORMATS[self.dtype].value_bytes * BLOCK
+        format = FORMATS[self.dtype]
+        return self.offset + len(self.values) // format.value_bytes * format.tile
 
     @property
     def size_bytes(self) -> int:
@@ -48,8 +51,9 @@ class Encoded(NamedTuple):
         return self
 
     def cut(self, start: int, stop: int) -> "Encoded":
-        """A view of the blocks in a range of the vector."""
-        format, first, last = FORMATS[self.dtype], (start - self.offset) // BLOCK, (stop - self.offset) // BLOCK
+        """A view of the tiles in a range of the vector."""
+        format = FORMATS[self.dtype]
+        first, last = (start - self.offset) // format.tile, (stop - self.offset) // format.tile
         values = memoryview(self.values)[first * format.value_bytes : last * format.value_bytes]
         return Encoded(start, self.dtype, values, self.scales[first * format.scale_bytes : last * format.scale_bytes])
 
@@ -64,6 +68,10 @@ class Mean(NamedTuple):
 
 def encode(values: torch.Tensor, dtype: pb.WireDtype, offset: int = 0) -> Encoded:
     return Encoded(offset, dtype, *CODECS[dtype].encode(values))
+
+
+def encode_mean(values: torch.Tensor, dtype: pb.WireDtype, offset: int = 0) -> Encoded:
+    return Encoded(offset, dtype, *CODECS[dtype].encode_mean(values))
 
 
 def decode(chunk: Encoded, out: torch.Tensor | None = None) -> torch.Tensor:

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from averager.compression.compressors.base import Compressor, CompressorState, Payload, shapes_of
 from averager.compression.compressors.dense import Dense
+from averager.compression.compressors.feedback import ErrorFeedback
 from averager.compression.compressors.powersgd import PowerSgd, as_matrix
 from averager.errors import ConfigError
 from averager.text import suggest
 from averager.wire import pb
-from averager.wire.formats import FORMATS
+from averager.wire.formats import FORMATS, Format
 
-_CODECS = {format.name: dtype for dtype, format in reversed(FORMATS.items())}
+_FOR_MEANS = {format.mean_dtype for format in FORMATS.values()}
+_CODECS = {format.name: dtype for dtype, format in reversed(FORMATS.items()) if dtype not in _FOR_MEANS}
 _REDUCTIONS = {"mean": pb.REDUCTION_MEAN, "clipped": pb.REDUCTION_CLIPPED, "median": pb.REDUCTION_MEDIAN}
 _EXPECTED = f"Expected {', '.join(_CODECS)}, powersgd:RANK, or powersgd:RANK+fp16 or +bf16."
 _FACTOR_CODECS = ("fp32", "fp16", "bf16")
@@ -24,21 +26,37 @@ class Compression:
     wire_dtype: pb.WireDtype
     rank: int = 0  # PowerSGD's; 0 sends every value
 
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.wire_dtype]
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.format.kept)
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.rank or self.format.error_memory)
+
     def __str__(self) -> str:
-        codec = FORMATS[self.wire_dtype].name
+        codec = self.format.name
         return f"powersgd:{self.rank}+{codec}".removesuffix("+fp32") if self.rank else codec
 
     def compressor(self, payload: Payload, weight: float = 0.0, state: CompressorState | None = None) -> Compressor:
         """For one round. At weight 0 it only receives."""
         if self.rank and any(as_matrix(tensor.shape, self.rank) for tensor in payload.tensors.values()):
             return PowerSgd(payload, weight, self.rank, state or CompressorState(shapes_of(payload.tensors)))
-        return Dense(payload, weight)
+        if weight and self.format.error_memory:
+            return ErrorFeedback(payload, weight, self.format, state or CompressorState(shapes_of(payload.tensors)))
+        return Dense(payload, weight, self.format.tile)
 
 
 def parse_compression(setting: object) -> Compression:
     text = "".join(str(setting).lower().split()).removeprefix("torch.")
     if (codec := _ALIASES.get(text, text)) in _CODECS:
         return Compression(_CODECS[codec])
+    if text.startswith(("topk", "top-k")):
+        raise ConfigError(f"Top-k has one rate, written 'topk:3%'. Found {setting!r}.")
     if not (match := _POWERSGD.fullmatch(text)):
         hint = suggest(text, [*_CODECS, *_ALIASES, "powersgd:4", "powersgd:4+bf16", "powersgd:4+fp16"])
         raise ConfigError(f"Unknown compression {setting!r}.{hint} {_EXPECTED}")
@@ -58,4 +76,6 @@ def parse_reduction(setting: object, compression: Compression) -> pb.Reduction.V
         raise ConfigError(f"Unknown reduction {setting!r}.{hint} Expected mean, clipped or median.")
     if word == "median" and compression.rank:
         raise ConfigError("A median of PowerSGD's factors means nothing. Use reduction='clipped', or a dense codec.")
+    if word == "median" and compression.is_sparse:
+        raise ConfigError(f"A median of {compression} is almost all zeros. Use reduction='clipped', or a dense codec.")
     return _REDUCTIONS[word]

@@ -12,7 +12,7 @@ from averager.compression.chunks import Encoded, decode, encode
 from averager.errors import OverLimit, ProtocolError
 from averager.wire import pb
 from averager.wire.formats import FORMATS, encoded_size
-from averager.wire.vector import BLOCK, LARGEST_CHUNK, chunk_ranges
+from averager.wire.vector import LARGEST_CHUNK, chunk_ranges
 
 
 class Budget:
@@ -44,11 +44,15 @@ class EncodedVector:
     def __init__(self, start: int, stop: int, dtype: pb.WireDtype, exact_from: int, budget: Budget) -> None:
         """The values from `exact_from` on are float32."""
         middle = min(max(exact_from, start), stop)
-        scales_at = (middle - start) // BLOCK * FORMATS[dtype].value_bytes
+        scales_at = (middle - start) // FORMATS[dtype].tile * FORMATS[dtype].value_bytes
         exact_at = encoded_size(middle - start, dtype)
         buffer = budget.allocate(exact_at + encoded_size(stop - middle, pb.DTYPE_FLOAT32))
         self._coded = Encoded(start, dtype, buffer[:scales_at], buffer[scales_at:exact_at])
         self._exact = Encoded(middle, pb.DTYPE_FLOAT32, buffer[exact_at:], buffer[:0])
+        self.budget = budget
+
+    def __len__(self) -> int:
+        return self._exact.stop - self._coded.offset
 
     def put(self, chunk: Encoded) -> Encoded:
         """Returns the copy."""

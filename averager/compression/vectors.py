@@ -1,9 +1,10 @@
 """A round's vector as it lies in a trainer's tensors."""
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -20,7 +21,9 @@ _VALUES_TO_HOST_AT_ONCE = 2**24
 
 
 class Source(Protocol):
-    """A vector to send. Each range that is asked for is whole blocks, and fits in a chunk."""
+    """A vector to send. Each range that is asked for is whole tiles, and fits in a chunk."""
+
+    def __len__(self) -> int: ...
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         """As contiguous float32, on any device. It may be a view: do not write."""
@@ -46,9 +49,11 @@ def norm_before(source: Source, stop: int) -> float:
 class TensorVector:
     """Tensors of any dtype, device and stride, seen as one padded vector without being copied into one."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._tensors = [tensor for tensor in tensors if tensor.numel()]
-        self._offsets = [0, *itertools.accumulate(padded(tensor.numel()) for tensor in self._tensors)]
+    def __init__(self, tensors: Iterable[torch.Tensor], tile: int = BLOCK, exact: Iterable[torch.Tensor] = ()) -> None:
+        """The `exact` tensors come last, and are padded to blocks whatever the tile."""
+        tiled = [(t, size) for part, size in ((tensors, tile), (exact, BLOCK)) for t in part if t.numel()]
+        self._tensors = [tensor for tensor, _ in tiled]
+        self._offsets = [0, *itertools.accumulate(padded(tensor.numel(), size) for tensor, size in tiled)]
         self._fence = Fence(self._tensors)
 
     def __len__(self) -> int:
@@ -80,30 +85,34 @@ class TensorVector:
             return encode(self.read(start, stop), dtype, start)
 
     def write(self, chunks: Iterable[Encoded]) -> None:
-        """Tensors on the meta device only hold their place."""
         for chunk in chunks:
-            pieces, lengths = self._pieces(chunk.offset, chunk.stop)
-            if _is_whole_range(pieces[0], sum(lengths)) and not pieces[0].is_meta:
-                decode(chunk, out=pieces[0])
-                continue
-            for device in _devices_of([piece for piece in pieces if not piece.is_meta]):
-                values = decode(chunk, out=torch.empty(sum(lengths), dtype=torch.float32, device=device))
-                # Not `_foreach_copy_`: on CUDA some releases of torch take every target for the first one's dtype.
-                for slot, piece in _slots(values, pieces, lengths):
-                    piece.copy_(slot)
-            saturate(pieces)
+            self.fill(chunk.offset, chunk.stop, functools.partial(decode, chunk))
+
+    def fill(self, start: int, stop: int, compute: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """`compute` writes a range's values into the float32 tensor that it gets. Meta tensors only hold a place."""
+        pieces, lengths = self._pieces(start, stop)
+        if _is_whole_range(pieces[0], stop - start) and not pieces[0].is_meta:
+            compute(pieces[0])
+            return
+        for device in _devices_of([piece for piece in pieces if not piece.is_meta]):
+            values = compute(torch.empty(stop - start, dtype=torch.float32, device=device))
+            # Not `_foreach_copy_`: on CUDA some releases of torch take every target for the first one's dtype.
+            for slot, piece in _slots(values, pieces, lengths):
+                piece.copy_(slot)
+        saturate(pieces)
 
     def _pieces(self, start: int, stop: int) -> tuple[list[torch.Tensor], list[int]]:
         """Views of the tensors' values in a range, and in turn each view's length and that of its padding."""
         first, last = bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
         pieces: list[torch.Tensor] = []
         lengths: list[int] = []
-        for tensor, offset in zip(self._tensors[first:last], self._offsets[first:last], strict=True):
+        spans = itertools.pairwise(self._offsets[first : last + 1])
+        for tensor, (offset, end) in zip(self._tensors[first:last], spans, strict=True):
             low, high = max(start - offset, 0), min(stop - offset, tensor.numel())
             for piece in _views(tensor, low, high):
                 pieces.append(piece)
                 lengths += piece.numel(), 0
-            lengths[-1] = -high % BLOCK
+            lengths[-1] = min(stop, end) - offset - high
         return pieces, lengths
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from averager.compression.chunks import Encoded, encode
+from averager.compression.chunks import Encoded, encode_mean
 from averager.compression.staging import Budget, EncodedVector
 from averager.compression.vectors import Source, read_chunk
 from averager.errors import ProtocolError
@@ -126,7 +126,7 @@ class Exchange:
             return next(chunks)
         weight = sum(contribution.weight for contribution in own)
         mean = weighted_sum([contribution.weight / weight for contribution in own], chunks)
-        return encode(mean, dtype_at(start, exact_from, part.dtype), start)
+        return encode_mean(mean, dtype_at(start, exact_from, part.dtype), start)
 
     async def _download(self, route: _Route) -> None:
         for expected in route.ranges:

@@ -11,7 +11,7 @@ from averager.compression.codecs import CODECS
 from averager.compression.finite import norm_of
 from averager.wire import pb
 from averager.wire.clipping import with_weight
-from averager.wire.formats import most_precise
+from averager.wire.formats import dtype_of_mean, most_precise
 from averager.wire.vector import chunk_ranges, length_of
 
 
@@ -24,7 +24,8 @@ class Part(NamedTuple):
 
     @property
     def dtype(self) -> pb.WireDtype:
-        return most_precise(contribution.wire_dtype for contribution in self.contributions)
+        dtype = most_precise(contribution.wire_dtype for contribution in self.contributions)
+        return dtype_of_mean(dtype) if len(self.contributions) > 1 else dtype
 
 
 def parts_of(plan: pb.Plan) -> list[Part]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from averager.compression.chunks import Encoded, encode
+from averager.compression.chunks import Encoded, encode_mean
 from averager.compression.staging import EncodedVector
 from averager.errors import ProtocolError
 from averager.exchange.meter import FlowMeter
@@ -93,7 +93,7 @@ class Reducer:
         assert self._staged is not None
         chunks = [self._inboxes[part.peer].popleft() for part in self._parts]
         offset = chunks[0].offset
-        mean = encode(self._reduce(chunks), dtype_at(offset, self._exact_from, self.plan.result_dtype), offset)
+        mean = encode_mean(self._reduce(chunks), dtype_at(offset, self._exact_from, self.plan.result_dtype), offset)
         self._means.append((self._staged.put(mean), time.monotonic()))
         self._advanced.notify()
         if len(self._means) == len(self.ranges) and self.plan.reduction == pb.REDUCTION_CLIPPED:

@@ -97,8 +97,8 @@ class Rounds:
     def _start_exchange(self, plan: pb.Plan) -> None:
         sources = {trainer: waiter.source for trainer, waiter in self._waiters_in(plan).items()}
         # The budget is for what a peer holds for others. An embedded trainer's or a keeper's own mean does not count.
-        is_own = self._keepers_in(plan) or not all(isinstance(source, EncodedVector) for source in sources.values())
-        budget = Budget() if is_own else self._budget
+        is_for_others = all(isinstance(s, EncodedVector) and s.budget is self._budget for s in sources.values())
+        budget = self._budget if is_for_others and not self._keepers_in(plan) else Budget()
         try:
             exchange = Exchange(plan, self._node.peers.me.id, sources, budget, functools.partial(self._report, plan))
         except (OverLimit, MemoryError) as error:

@@ -360,6 +360,7 @@ class Activity(google.protobuf.message.Message):
     FP32_BYTES_FIELD_NUMBER: builtins.int
     COMMUNICATION_SECONDS_FIELD_NUMBER: builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: builtins.int
+    WAITING_SHARE_FIELD_NUMBER: builtins.int
     @property
     def source_dtypes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[averager.v1.tensor_pb2.Dtype.ValueType]:
         """Of the tensors in its largest contribution."""
@@ -381,6 +382,8 @@ class Activity(google.protobuf.message.Message):
     """Total time inside rounds, waiting included."""
     compute_seconds: builtins.float
     """Total time between rounds, from its first on."""
+    waiting_share: builtins.float
+    """The part of its recent time in which its training loop waited for the swarm."""
     def __init__(
         self,
         *,
@@ -394,10 +397,14 @@ class Activity(google.protobuf.message.Message):
         fp32_bytes: builtins.int = ...,
         communication_seconds: builtins.float = ...,
         compute_seconds: builtins.float = ...,
+        waiting_share: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_step", b"_step", "bytes_sent", b"bytes_sent", "communication_seconds", b"communication_seconds", "compression", b"compression", "compute_seconds", b"compute_seconds", "encoded_bytes", b"encoded_bytes", "fp32_bytes", b"fp32_bytes", "rounds", b"rounds", "samples_per_second", b"samples_per_second", "source_dtypes", b"source_dtypes", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_step", b"_step", "_waiting_share", b"_waiting_share", "step", b"step", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_step", b"_step", "_waiting_share", b"_waiting_share", "bytes_sent", b"bytes_sent", "communication_seconds", b"communication_seconds", "compression", b"compression", "compute_seconds", b"compute_seconds", "encoded_bytes", b"encoded_bytes", "fp32_bytes", b"fp32_bytes", "rounds", b"rounds", "samples_per_second", b"samples_per_second", "source_dtypes", b"source_dtypes", "step", b"step", "waiting_share", b"waiting_share"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_step", b"_step"]) -> typing_extensions.Literal["step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_waiting_share", b"_waiting_share"]) -> typing_extensions.Literal["waiting_share"] | None: ...
 
 global___Activity = Activity
 

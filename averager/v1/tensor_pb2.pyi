@@ -36,6 +36,12 @@ class _DtypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """The upper half of a binary32."""
     DTYPE_INT8: _Dtype.ValueType  # 5
     """As a wire dtype only, with scales."""
+    DTYPE_INT4: _Dtype.ValueType  # 6
+    """Likewise. Needs the feature "codec int4"."""
+    DTYPE_TOPK_3: _Dtype.ValueType  # 7
+    """Likewise: 120 of each 4,096 values. Needs the feature "codec topk:3%"."""
+    DTYPE_TOPK_12: _Dtype.ValueType  # 8
+    """Likewise: 480 of them, for a mean of the former. Needs the feature "codec topk:12%"."""
 
 class Dtype(_Dtype, metaclass=_DtypeEnumTypeWrapper):
     """A number format. A receiver never guesses one: a payload that states none is refused."""
@@ -52,6 +58,12 @@ DTYPE_BFLOAT16: Dtype.ValueType  # 4
 """The upper half of a binary32."""
 DTYPE_INT8: Dtype.ValueType  # 5
 """As a wire dtype only, with scales."""
+DTYPE_INT4: Dtype.ValueType  # 6
+"""Likewise. Needs the feature "codec int4"."""
+DTYPE_TOPK_3: Dtype.ValueType  # 7
+"""Likewise: 120 of each 4,096 values. Needs the feature "codec topk:3%"."""
+DTYPE_TOPK_12: Dtype.ValueType  # 8
+"""Likewise: 480 of them, for a mean of the former. Needs the feature "codec topk:12%"."""
 global___Dtype = Dtype
 
 class _Kind:
@@ -147,7 +159,7 @@ global___ManifestPage = ManifestPage
 @typing_extensions.final
 class Chunk(google.protobuf.message.Message):
     """A range of the vector that a round averages: the tensors end to end, each padded with zeros to whole
-    blocks of 256 values.
+    tiles. A tile has 256 values, or 4,096 in a TOPK dtype.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -158,13 +170,13 @@ class Chunk(google.protobuf.message.Message):
     SCALES_FIELD_NUMBER: builtins.int
     READY_SECONDS_FIELD_NUMBER: builtins.int
     offset: builtins.int
-    """Index of the first value; a multiple of 256."""
+    """Index of the first value; a multiple of the tile."""
     dtype: global___Dtype.ValueType
     """The format of `values`."""
     values: builtins.bytes
-    """Whole blocks, little-endian."""
+    """Whole tiles, little-endian."""
     scales: builtins.bytes
-    """FLOAT16 and INT8 only: one little-endian float32 a block, to multiply its values by."""
+    """Little-endian float32. FLOAT16, INT8 and INT4 have a factor for each tile, TOPK two magnitudes."""
     ready_seconds: builtins.float
     """In a mean: how long after the stream opened the reducer had it ready. With this the receiver can tell a
     slow link from a reducer that was waiting for someone else.

@@ -106,6 +106,7 @@ class Step(google.protobuf.message.Message):
     PROPOSALS_FIELD_NUMBER: builtins.int
     TABLES_FIELD_NUMBER: builtins.int
     FURTHEST_FIELD_NUMBER: builtins.int
+    FRAGMENTS_FIELD_NUMBER: builtins.int
     @property
     def history(self) -> global___History:
         """The history before the step."""
@@ -122,6 +123,8 @@ class Step(google.protobuf.message.Message):
     @property
     def furthest(self) -> global___History:
         """In a plan: as in Tally."""
+    fragments: builtins.int
+    """If set, the step carries one of this many fragments of the weights. Needs the feature "fragments"."""
     def __init__(
         self,
         *,
@@ -131,9 +134,10 @@ class Step(google.protobuf.message.Message):
         proposals: collections.abc.Iterable[global___Proposal] | None = ...,
         tables: collections.abc.Iterable[builtins.int] | None = ...,
         furthest: global___History | None = ...,
+        fragments: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "history", b"history"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "history", b"history", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fragments", b"fragments", "furthest", b"furthest", "history", b"history", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
 
 global___Step = Step
 

@@ -19,6 +19,7 @@ from averager.identity import invite_of, may_speak_for, name_prefix
 from averager.text import list_names
 from averager.wire import pb
 from averager.wire.features import needed_by, own_features
+from averager.wire.formats import FORMATS, tile_of
 from averager.wire.history import ORIGIN_BYTES
 from averager.wire.vector import BLOCK, LARGEST_CHUNK, MOST_CHUNKS
 
@@ -137,7 +138,7 @@ def _check_offer(offer: pb.Offer) -> None:
     _at_most(offer.failures, limits.FAILURES, "failures of an offer")
     if offer.state == pb.OFFER_STATE_SKIPPING:
         return
-    _check_vector(offer.values, offer.exact_values)
+    _check_vector(offer.values, offer.exact_values, tile_of(offer.wire_dtype))
     _check_amounts(offer.weight, offer.norm)
     if offer.HasField("step"):
         _at_most(offer.weight, _MOST_STEP_SAMPLES, "samples in a step")
@@ -253,18 +254,21 @@ def _check_member(member: pb.PeerInfo | pb.Trainer) -> None:
 
 
 def _check_shares(plan: pb.Plan) -> None:
-    bounds = [0, *(share.stop for share in plan.shares)]
+    bounds, tile = [0, *(share.stop for share in plan.shares)], tile_of(plan.result_dtype)
     spans = [(share.start, share.stop) for share in plan.shares]
-    is_tiled = spans == list(itertools.pairwise(bounds)) and all(a < b and b % BLOCK == 0 for a, b in spans)
+    is_tiled = spans == list(itertools.pairwise(bounds)) and all(a < b and a % tile == 0 for a, b in spans)
     _require(is_tiled and _is_unique([share.peer for share in plan.shares]), "the shares do not tile the vector")
-    _check_vector(bounds[-1], plan.exact_values)
+    _check_vector(bounds[-1], plan.exact_values, tile)
     is_in_range = max(bounds[-1] / MOST_CHUNKS, 1) <= plan.chunk_values <= LARGEST_CHUNK
-    _require(is_in_range and plan.chunk_values % BLOCK == 0, "the size of chunks is out of range")
+    _require(is_in_range and plan.chunk_values % tile == 0, "the size of chunks is out of range")
+    dtypes = {plan.result_dtype, *(contribution.wire_dtype for contribution in plan.contributions)}
+    _require(len(set(map(tile_of, dtypes & FORMATS.keys()))) <= 1, "a plan's codecs have different tiles")
 
 
-def _check_vector(values: int, exact_values: int) -> None:
+def _check_vector(values: int, exact_values: int, tile: int) -> None:
     _at_most(values, limits.VALUES, "values in a round")
-    _require(values % BLOCK == exact_values % BLOCK == 0 and exact_values <= values, "a vector is not whole blocks")
+    is_whole = (values - exact_values) % tile == exact_values % BLOCK == 0
+    _require(is_whole and exact_values <= values, "a vector is not whole tiles")
 
 
 def _check_amounts(weight: float, norm: float) -> None:

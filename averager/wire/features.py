@@ -16,10 +16,11 @@ METADATA_VOTE = "metadata-vote"  # trainers choose a step's metadata themselves,
 CHANGING_TABLES = "changing-tables"  # a step averages the buffers of any shape that its trainers have changed
 KEEPER = "keeper"  # a leader sends keepers the steps' means, and ranks histories by origin and era
 WAITING_ALONE = "waiting-alone"  # a peer lets a trainer wait on when the others have left
+FRAGMENTS = "fragments"  # a step may carry a part of the weights
 
 
 def own_features() -> list[str]:
-    return sorted({ACKNOWLEDGE, CHANGING_TABLES, KEEPER, METADATA_VOTE, WAITING_ALONE, *_features_of(FORMATS)})
+    return sorted({ACKNOWLEDGE, CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE, *_features_of(FORMATS)})
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:
@@ -31,7 +32,8 @@ def needed_by(message: pb.Offer | pb.Plan) -> set[str]:
         dtypes = set() if message.state == pb.OFFER_STATE_SKIPPING else {message.wire_dtype}
         enums.append((pb.OfferState, message.state))
     unknown = {f"{enum.DESCRIPTOR.name} {n}" for enum, n in enums if n not in enum.DESCRIPTOR.values_by_number}
-    return unknown | _features_of(dtypes) | ({CHANGING_TABLES} if message.step.tables else set())
+    of_step = {CHANGING_TABLES: message.step.tables, FRAGMENTS: message.step.fragments}
+    return unknown | _features_of(dtypes) | {feature for feature, is_used in of_step.items() if is_used}
 
 
 def lack_of(needed: set[str], member: pb.PeerInfo | pb.Trainer) -> str | None:

@@ -1,19 +1,19 @@
-"""The geometry of the vector that a round averages: its tensors end to end, each padded to whole blocks."""
+"""The geometry of the vector that a round averages: its tensors end to end, each padded to whole tiles."""
 
 from collections.abc import Iterator, Sequence
 
 from averager import limits
 from averager.wire import pb
 
-# Values that share one scale. No block spans two tensors, so a huge tensor cannot round its neighbour to zero.
+# The tile of a dense codec. No tile spans two tensors, so a huge tensor cannot round its neighbour to zero.
 BLOCK = 256
 # 1 MiB of float32: converted while still in cache, and well under gRPC's message limit.
 LARGEST_CHUNK = 1024 * BLOCK
 MOST_CHUNKS = limits.VALUES // LARGEST_CHUNK
 
 
-def padded(values: int) -> int:
-    return -(-values // BLOCK) * BLOCK
+def padded(values: int, tile: int = BLOCK) -> int:
+    return -(-values // tile) * tile
 
 
 def length_of(shares: Sequence[pb.Share]) -> int:

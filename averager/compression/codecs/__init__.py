@@ -3,10 +3,13 @@
 import importlib
 
 from averager.compression.codecs.base import Codec
-from averager.wire import pb
-from averager.wire.formats import FORMATS
+from averager.wire.formats import FORMATS, Format
 
-CODECS: dict[pb.WireDtype, Codec] = {
-    dtype: getattr(importlib.import_module(f"{__name__}.{format.name}"), format.name.capitalize())()
-    for dtype, format in FORMATS.items()
-}
+
+def _codec_for(format: Format) -> Codec:
+    kind = format.name.partition(":")[0]
+    codec: Codec = getattr(importlib.import_module(f"{__name__}.{kind}"), kind.capitalize())(format)
+    return codec
+
+
+CODECS = {dtype: _codec_for(format) for dtype, format in FORMATS.items()}

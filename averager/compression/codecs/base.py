@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from averager.compression.devices import to_device, to_host
+from averager.wire.formats import Format
 from averager.wire.vector import BLOCK
 
 Bytes = bytes | memoryview
@@ -16,14 +17,21 @@ _LARGEST_SUM = LARGEST_VALUE + 2.0**112  # with a sum's rounding
 
 
 class Codec:
-    """Turns whole blocks of float32 into bytes and back, with no state. Its sizes are in `wire/formats.py`."""
+    """Turns whole tiles of float32 into bytes and back, with no state. Its sizes are in `wire/formats.py`."""
 
     storage: torch.dtype
     largest_bits: int  # of the largest magnitude that may arrive
 
+    def __init__(self, format: Format) -> None:
+        self.format = format
+
     def encode(self, values: torch.Tensor) -> tuple[Bytes, Bytes]:
         """The values' bytes and the scales'. It works on the values' device, and leaves them unchanged."""
         return to_bytes(values.to(self.storage, copy=values.is_cpu)), b""
+
+    def encode_mean(self, values: torch.Tensor) -> tuple[Bytes, Bytes]:
+        """For a reducer, which has no error buffer to catch what the codec leaves out."""
+        return self.encode(values)
 
     def decode(self, data: Bytes, scales: Bytes, out: torch.Tensor) -> torch.Tensor:
         """Into float32, on the device of `out`. Every machine must get the same bits."""
@@ -34,6 +42,10 @@ class Codec:
         values = self.decode(data, scales, torch.empty_like(total))
         total.add_(values, alpha=factor)
         return values
+
+    def flaw_in(self, data: Bytes) -> str | None:
+        """Why these bytes cannot be decoded, in a codec where that can be."""
+        return None
 
     def is_finite(self, data: Bytes, scales: Bytes) -> bool:
         """Compares bits: the signed maximum is the largest positive value's, the unsigned the largest negative's."""
@@ -47,12 +59,16 @@ class ScaledCodec(Codec, abc.ABC):
     def scales_for(self, peaks: torch.Tensor) -> torch.Tensor:
         """Takes each block's largest magnitude, and may overwrite it."""
 
-    def encode(self, values: torch.Tensor) -> tuple[Bytes, Bytes]:
+    def scaled(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A new tensor of the blocks, each divided by its scale, and the scales."""
         blocks = values.view(-1, BLOCK)
         scaled = blocks.abs()
         peaks = scaled.view(torch.int32).amax(dim=1, keepdim=True)  # the same order as the floats, and twice as fast
         scales = self.scales_for(peaks.view(torch.float32)).clamp_(min=torch.finfo(torch.float32).tiny)
-        torch.div(blocks, scales, out=scaled)
+        return torch.div(blocks, scales, out=scaled), scales
+
+    def encode(self, values: torch.Tensor) -> tuple[Bytes, Bytes]:
+        scaled, scales = self.scaled(values)
         rounded = scaled if self.storage.is_floating_point else scaled.round_()
         return to_bytes(rounded.to(self.storage)), to_bytes(scales)
 

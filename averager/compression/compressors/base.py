@@ -10,12 +10,14 @@ import torch
 
 from averager.compression.chunks import Encoded
 from averager.compression.devices import is_confined
-from averager.compression.vectors import TensorVector
+from averager.compression.vectors import Source
 from averager.wire import pb
 
 Named = Mapping[str, torch.Tensor]
 Shape = tuple[int, ...]
 Means = Sequence[Sequence[Encoded]]  # the chunks of each phase so far
+
+LARGEST_ERROR = 1e32  # leaves room for sums and products in float32, so that no gradient can poison an error buffer
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,13 @@ class Payload:
 class CompressorState:
     """What one trainer keeps from one round of a key to the next."""
 
-    shapes: dict[str, Shape]
-    weight: float = 1.0
-    errors: dict[str, torch.Tensor] = field(default_factory=dict)  # what has not been sent yet, divided by `weight`
+    shapes: dict[str, Shape]  # a round may carry only some of these tensors
+    weight: float = 1.0  # of the last contribution
+    errors: dict[str, torch.Tensor] = field(default_factory=dict)  # what has not been sent yet
     bases: dict[str, torch.Tensor] = field(default_factory=dict)  # where the next factorisation starts, on the host
+
+    def move_errors_to(self, tensors: Named) -> None:
+        self.errors.update({n: self.errors[n].to(tensor.device) for n, tensor in tensors.items() if n in self.errors})
 
     def leave_confined_devices(self) -> None:
         """Before a round on another thread, whose tensors are copies on the host."""
@@ -63,7 +68,7 @@ class Compressor(abc.ABC):
         """What stands for a tensor on the wire."""
 
     @abc.abstractmethod
-    def vector(self, means: Means) -> TensorVector:
+    def vector(self, means: Means) -> Source:
         """The vector of the phase after these means, which any thread may encode.
 
         It raises `NonFiniteError` rather than let NaN be sent, and allocates all that `commit` will keep.

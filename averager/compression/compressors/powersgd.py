@@ -20,7 +20,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from averager.compression.compressors.base import Compressor, CompressorState, Means, Named, Payload
+from averager.compression.compressors.base import LARGEST_ERROR, Compressor, CompressorState, Means, Named, Payload
 from averager.compression.devices import moved
 from averager.compression.finite import require_finite
 from averager.compression.vectors import TensorVector, saturate
@@ -32,7 +32,6 @@ _P, _Q = range(2)  # the phases
 _SMALLEST_BATCH = 2**20  # values. A batch may always be as large as the largest matrix.
 _BAND_ON_CPU = 2**18  # values
 _BAND_ON_DEVICE = 2**22
-_LARGEST_ERROR = 1e32  # leaves room for products in float32, so that no gradient can poison E
 _PERTURBATION = 1e-8  # far above float64's rounding, and below float32's
 
 
@@ -56,7 +55,7 @@ class PowerSgd(Compressor):
         self._u: dict[str, torch.Tensor] = {}  # on the host
         self._mean_q: dict[str, torch.Tensor] = {}  # likewise
         self._own_q: dict[str, torch.Tensor] = {}
-        state.errors.update({name: error.to(payload.tensors[name].device) for name, error in state.errors.items()})
+        state.move_errors_to(payload.tensors)
 
     def kinds(self, name: str) -> list[pb.Kind.ValueType]:
         return [pb.KIND_POWERSGD_P, pb.KIND_POWERSGD_Q] if name in self._matrices else [pb.KIND_DENSE]
@@ -81,7 +80,8 @@ class PowerSgd(Compressor):
     def correction(self) -> Callable[[], None] | None:
         """The part of E that lies along U has been delivered, and must not go twice."""
         errors = self._state.errors
-        return functools.partial(_remove_projections, errors, dict(self._u)) if errors and self._weight else None
+        bases = {name: u for name, u in self._u.items() if name in errors}
+        return functools.partial(_remove_projections, errors, bases) if bases and self._weight else None
 
     def commit(self, means: Means, unapplied: Container[str], shrink: float) -> CompressorState:
         """Clipping shrinks the error too. Otherwise one huge gradient would be sent again in every round."""
@@ -115,7 +115,9 @@ class PowerSgd(Compressor):
     def _p_factors(self) -> dict[str, torch.Tensor]:
         factors = self._zeros(_P)
         if self._weight:
-            bases = _beside(self._payload.tensors, self._state.bases or self._orthonormal(self._zeros(_Q)))
+            known = {name: basis for name, basis in self._state.bases.items() if name in self._matrices}
+            initial = self._orthonormal(self._zeros(_Q)) if len(known) < len(self._matrices) else {}
+            bases = _beside(self._payload.tensors, initial | known)
             for batch in self._batches:
                 b = _stack(bases, batch).mT.contiguous().mT  # with its columns contiguous, BLAS is twice as fast
                 factors.update(zip(batch, _product(self._corrected(batch), b), strict=True))
@@ -169,7 +171,7 @@ class PowerSgd(Compressor):
                 error_rows.addmm_(u_rows, self._own_q[name].T, alpha=-1)
             if shrink < 1:
                 error_rows.mul_(shrink)
-            error_rows.clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
+            error_rows.clamp_(-LARGEST_ERROR, LARGEST_ERROR)
 
     def _add_error(self, gradient: torch.Tensor, error: torch.Tensor, *, out: torch.Tensor) -> None:
         ratio = self._state.weight / self._weight

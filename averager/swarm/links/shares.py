@@ -24,7 +24,7 @@ class Candidate:
     contributes: bool
 
 
-def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate]) -> list[pb.Share]:
+def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate], tile: int = BLOCK) -> list[pb.Share]:
     """Among equals, the earlier candidate is preferred."""
     most = max(1, min(limits.REDUCERS, values * max(contributors // 4, 1) // _SMALLEST_SHARE))
     fractions = water_fill(contributors, candidates)
@@ -33,8 +33,8 @@ def assign_shares(values: int, contributors: int, candidates: Sequence[Candidate
     chosen = [best, *(c for c in rest if fractions[c.peer] >= _SMALLEST_FRACTION)]
     fractions = water_fill(contributors, chosen)
 
-    blocks = values // BLOCK
-    stops = [BLOCK * round(blocks * end) for end in itertools.accumulate(fractions.values())]
+    tiles = values // tile
+    stops = [tile * round(tiles * end) for end in itertools.accumulate(fractions.values())]
     bounds = itertools.pairwise([0, *stops[:-1], values])
     return [
         pb.Share(peer=peer, start=start, stop=stop)
@@ -75,13 +75,13 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
     return {c.peer: max(0.0, level - base(c)) * width(c) for c in candidates}
 
 
-def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float) -> int:
+def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float, tile: int = BLOCK) -> int:
     """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
     largest = max((share.stop - share.start for share in shares), default=0)
     count = max(min(seconds / _CHUNK_SECONDS, _MOST_CHUNKS_FOR_TIME) / max(len(shares), 1), 2)
     by_time = max(math.ceil(largest / count), _SMALLEST_CHUNK)
     wanted = min(by_time, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
-    return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)))
+    return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)), tile)
 
 
 def slowest_seconds(

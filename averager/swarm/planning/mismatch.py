@@ -6,6 +6,7 @@ from averager.swarm.membership.runs import TrainerEntry
 from averager.swarm.state import Clock, KnownPeers, Ledger
 from averager.text import rank_in_words
 from averager.wire import pb
+from averager.wire.formats import FORMATS, tile_of
 from averager.wire.manifests import ManifestBuilder, first_difference
 
 _MANIFESTS_KEPT = 8
@@ -16,7 +17,7 @@ Signature = tuple[object, ...]
 
 def signature(offer: pb.Offer) -> Signature:
     """All that must be equal across a round."""
-    settings = offer.rank, offer.reduction, offer.terms, offer.HasField("step")
+    settings = offer.rank, tile_of(offer.wire_dtype), offer.reduction, offer.terms, offer.HasField("step")
     return offer.digest, offer.phase, offer.values, offer.exact_values, settings
 
 
@@ -67,6 +68,9 @@ class Mismatches:
                 f"{lead}: it uses {rank_in_words(found.rank)} here, and {rank_in_words(expected.rank)} there. "
                 "Give every trainer the same PowerSGD rank, or none of them PowerSGD."
             )
+        if tile_of(expected.wire_dtype) != tile_of(found.wire_dtype):
+            here, there = (FORMATS[offer.wire_dtype].name for offer in (found, expected))
+            return f"{lead}: it uses {here} here, and {there} there. Give every trainer topk, or none of them."
         for here, there in (_reduction(found), _reduction(expected)), (repr(found.terms), repr(expected.terms)):
             if here != there:
                 return f"{lead}: it has {here} here, and {there} there. Make them equal."

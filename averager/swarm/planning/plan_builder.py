@@ -17,7 +17,7 @@ from averager.swarm.state import NodeState
 from averager.wire import pb
 from averager.wire.clipping import set_factors
 from averager.wire.features import lack_of, needed_by
-from averager.wire.formats import megabits, most_precise
+from averager.wire.formats import dtype_of_mean, megabits, most_precise, tile_of
 from averager.wire.greetings import is_loopback, is_reachable
 from averager.wire.phases import is_last
 
@@ -58,8 +58,8 @@ class PlanBuilder:
         if not (speeds := self._reducers_mbps(contributors, set().union(*map(needed_by, offers)))):
             return None
         candidates = [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
-        shares = assign_shares(offers[0].values, len(contributors), candidates)
-        result_dtype = _most_chosen(offer.wire_dtype for offer in offers)
+        result_dtype = dtype_of_mean(_most_chosen(offer.wire_dtype for offer in offers))
+        shares = assign_shares(offers[0].values, len(contributors), candidates, tile_of(result_dtype))
         seconds = slowest_seconds(megabits(offers[0].values, result_dtype), fractions_of(shares), contributors, speeds)
         contributions = [
             pb.Contribution(
@@ -90,7 +90,7 @@ class PlanBuilder:
             # Names outlast a restart where ids do not, so a resumed run adds up in the same order.
             contributions=sorted(contributions, key=lambda contribution: contribution.name),
             shares=shares,
-            chunk_values=chunk_values(shares, len(contributions), seconds),
+            chunk_values=chunk_values(shares, len(contributions), seconds, tile_of(result_dtype)),
             reduction=offers[0].reduction,
             result_dtype=result_dtype,
             exact_values=offers[0].exact_values,

@@ -202,7 +202,9 @@ class Scheduler:
         if not ready or self._last_signature in (None, signature(who.offers[ready[0]])):
             return []
         veterans = [entry for entry in who.run.entries if self._ledger.last_round(entry.id, self._key)]
-        return [] if any(entry in veterans for entry in ready) else veterans
+        # A step's tensors change with its fragment, and the lineage vouches for them.
+        alike = {entry.trainer.training.lineage for entry in ready if who.offers[entry].step.fragments}
+        return [] if any(entry in ready or entry.trainer.training.lineage in alike for entry in veterans) else veterans
 
     def _without_timed_out(self, who: Readiness, ready: list[TrainerEntry], aborted: pb.Plan) -> list[TrainerEntry]:
         """A trainer whose timeout is shorter than a round would otherwise abort every attempt at it."""

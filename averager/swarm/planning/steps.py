@@ -17,6 +17,7 @@ def combine_steps(steps: Sequence[pb.Step], at_head: TrainerEntry) -> pb.Step:
     if at_head.standing.tally.HasField("furthest"):
         combined.furthest.CopyFrom(at_head.standing.tally.furthest)
     combined.tables.extend(steps[0].tables)
+    combined.fragments = steps[0].fragments
     votes = Counter(step.note for step in steps)
     if len(votes) == 1:
         combined.note = steps[0].note

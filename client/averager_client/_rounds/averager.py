@@ -40,6 +40,7 @@ from averager_client._rounds.results import RoundFuture, RoundResult
 from averager_client._rounds.round import Round
 
 _KEYS_KEPT = 1024
+_FEW_VALUES = 256
 
 
 class Averager:
@@ -48,7 +49,8 @@ class Averager:
     Args:
         run: Trainers with the same run name average together.
         name: Shown to others. It defaults to the host's name, and is made unique on a clash.
-        compression: "fp32" (or "none"), "fp16", "bf16", "int8", "powersgd:RANK", or that with "+fp16" or "+bf16".
+        compression: "fp32" (or "none"), "fp16", "bf16", "int8", "int4", "topk:3%", or "powersgd:RANK", which may end
+            in "+fp16" or "+bf16".
         reduction: "mean", or against bad gradients "clipped" or "median". Equal across a run.
         min_trainers: No round takes place with fewer.
         patience: Seconds that a round waits for the rest, once `min_trainers` are ready.
@@ -175,7 +177,7 @@ class Averager:
         return read_status(self._link.status()).as_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the compressor's state, for `torch.save`. Only PowerSGD has any."""
+        """A copy of the compressor's state, for `torch.save`. Only PowerSGD, int4 and topk have any."""
         return save_states(self._trainer.compression.rank, dict(self._keys))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -257,9 +259,9 @@ class Averager:
         self._close_after(getattr(sys, "last_value", None))
 
     def _forget_old_keys(self) -> None:
-        """Keys such as f"loss-{step}" would pile up. Forgetting one loses only its count of missed rounds."""
+        """Keys such as f"loss-{step}" would pile up. Forgetting a small one loses little but its count of rounds."""
         for key, own in list(self._keys.items())[:-_KEYS_KEPT]:
-            if own.state is None and not own.in_flight.locked():
+            if own.error_values <= _FEW_VALUES and not own.in_flight.locked():
                 del self._keys[key]
 
     def _count_pause(self, change: int) -> None:

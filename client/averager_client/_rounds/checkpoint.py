@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from averager.compression.compressors.base import CompressorState
+from averager.compression.compressors.base import CompressorState, shapes_of
 from averager.compression.compressors.powersgd import as_matrix
 from averager.compression.devices import finish_all_streams
 from averager.errors import ConfigError, MismatchError
@@ -60,11 +60,11 @@ def require_format(state: object, name: str, version: int, owner: str) -> Mappin
 def _load_state(saved: Mapping[str, Any], rank: int) -> CompressorState:
     shapes = {name: tuple(map(int, shape)) for name, shape in saved["shapes"].items()}
     state = CompressorState(shapes, float(saved["weight"]), _copies(saved["errors"]), _copies(saved["bases"]))
-    matrices = {name: size for name, shape in shapes.items() if (size := as_matrix(shape, rank))}
-    bases = {name: (n, rank) for name, (_, n) in matrices.items()}
-    # A trainer that has only ever received has no error buffers.
-    for tensors, expected in ((state.bases, bases), (state.errors, matrices if state.errors else {})):
-        if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != expected:
+    errors = {name: size for name, shape in shapes.items() if (size := as_matrix(shape, rank))} if rank else shapes
+    bases = {name: (n, rank) for name, (_, n) in errors.items()} if rank else {}
+    # A tensor that has never been sent has no buffers.
+    for tensors, expected in (state.bases, bases), (state.errors, errors):
+        if not shapes_of(tensors).items() <= expected.items():
             raise ValueError("its buffers do not fit its shapes")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("a buffer is not finite")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from averager import limits
-from averager.compression.compressors.base import Compressor, CompressorState, Means, Payload, shapes_of
+from averager.compression.compressors.base import Compressor, CompressorState, Means, Payload, Shape, shapes_of
 from averager.compression.setting import Compression
 from averager.errors import TensorError
 from averager.wire import pb
@@ -23,14 +23,20 @@ class KeyState:
         self.state: CompressorState | None = None
         self.state_lock = threading.Lock()  # so that a checkpoint never sees half a commit
         self.unsettled: tuple[int, Callable[[], None]] | None = None  # a serial, and the correction if it was counted
+        self.whole: dict[str, Shape] | None = None  # all the tensors, if a round may carry only some
         self.manifest: list[pb.TensorSpec] = []
         self.digest = b""
         self._compression = compression
         self._is_loaded = False
         self._layout: Layout = []
 
+    @property
+    def error_values(self) -> int:
+        return sum(error.numel() for error in self.state.errors.values()) if self.state else 0
+
     def restore(self, state: CompressorState | None) -> None:
-        self.state, self._is_loaded, self.unsettled = state, state is not None, None
+        self.state = state if self._compression.has_state else None
+        self._is_loaded, self.unsettled = self.state is not None, None
 
     def clear_errors(self) -> None:
         """Drops what the compressor has not sent yet."""
@@ -41,12 +47,12 @@ class KeyState:
 
     def compressor_for(self, payload: Payload, weight: float) -> Compressor:
         """Also brings the manifest up to date. Other shapes start a new state, unless the old one was loaded."""
-        state = self.state
-        if state and state.shapes != shapes_of(payload.tensors):
+        state, shapes = self.state, self.whole or shapes_of(payload.tensors)
+        if state and state.shapes != shapes:
             if self._is_loaded:
-                require_same_model(state.shapes, shapes_of(payload.tensors))
+                require_same_model(state.shapes, shapes)
             state = None
-        compressor = self._compression.compressor(payload, weight, state)
+        compressor = self._compression.compressor(payload, weight, state or CompressorState(shapes))
         self.describe(payload, compressor)
         return compressor
 
