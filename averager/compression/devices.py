@@ -52,12 +52,12 @@ def finish_all_streams(tensors: Iterable[torch.Tensor]) -> None:
         _backend(device).synchronize(device)
 
 
-def copies_for_any_thread(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Returns once they are complete. Those of a confined device's tensors are on the host."""
+def for_any_thread(tensors: Mapping[str, torch.Tensor], *, copy: bool = False) -> dict[str, torch.Tensor]:
+    """Returns once they are complete. Those of a confined device are always copied, to the host."""
     on_host = moved(tensors, {name: HOST for name, tensor in tensors.items() if is_confined(tensor.device)})
-    copies = {name: on_host[name] if name in on_host else tensor.clone() for name, tensor in tensors.items()}
-    finish_work(copies.values())
-    return copies
+    usable = {name: on_host[name] if name in on_host else t.clone() if copy else t for name, t in tensors.items()}
+    finish_work(usable.values())
+    return usable
 
 
 def moved(tensors: Mapping[str, torch.Tensor], devices: Mapping[str, torch.device]) -> dict[str, torch.Tensor]:

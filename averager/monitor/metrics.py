@@ -62,6 +62,7 @@ _TRAINER: list[_Measure[TrainerReport]] = [
     ("trainer_fp32_bytes_total", "Their size as dense float32.", lambda t: t.fp32_bytes),
     ("trainer_communication_seconds_total", "Time inside rounds.", lambda t: t.communication_seconds),
     ("trainer_compute_seconds_total", "Time between rounds.", lambda t: t.compute_seconds),
+    ("trainer_waiting_share", "The part of its recent time spent waiting for the swarm.", lambda t: t.waiting_share),
 ]
 _KEEPER: list[_Measure[_KeeperInRun]] = [
     ("keeper_saved_step", "The step that a restart would open at.", lambda k: k.keeper.saved_step),

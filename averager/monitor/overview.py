@@ -49,7 +49,7 @@ _TRAINER_COLUMNS = (
     Column("Samples/s", "Its recent weight a second", numeric=True),
     Column("Sent", "All that has left its process", numeric=True),
     Column("Of fp32", "The size of its contributions, against dense float32", numeric=True),
-    Column("In rounds", "The part of its time spent communicating or waiting, not computing", numeric=True),
+    Column("Waiting", "The part of its recent time in which its training stood still for the swarm", numeric=True),
     Column("Awaited", "How long others have waited for it", numeric=True),
 )
 _KEEPER_COLUMNS = (
@@ -116,7 +116,7 @@ def _trainer_row(trainer: TrainerReport, run: RunReport) -> list[Cell]:
         Cell(number(trainer.samples_per_second)),
         Cell(size(trainer.bytes_sent)),
         _fraction(trainer.encoded_bytes, trainer.fp32_bytes),
-        _fraction(trainer.communication_seconds, trainer.communication_seconds + trainer.compute_seconds),
+        Cell(_UNKNOWN) if trainer.waiting_share is None else _fraction(trainer.waiting_share, 1.0),
         _awaited(trainer.awaited_seconds, sum(other.awaited_seconds for other in run.trainers)),
     ]
 

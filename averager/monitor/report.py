@@ -51,6 +51,7 @@ class TrainerReport:
     fp32_bytes: int
     communication_seconds: float
     compute_seconds: float
+    waiting_share: float | None
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,16 @@ def _trainer(line: pb.TrainerStatus) -> TrainerReport:
         fp32_bytes=activity.fp32_bytes,
         communication_seconds=_amount(activity.communication_seconds),
         compute_seconds=_amount(activity.compute_seconds),
+        waiting_share=_waiting_share(activity),
     )
+
+
+def _waiting_share(activity: pb.Activity) -> float | None:
+    """The first release states none. Its trainers wait for most of the time that they spend in rounds."""
+    if activity.HasField("waiting_share"):
+        return min(_amount(activity.waiting_share), 1.0)
+    in_rounds, between = _amount(activity.communication_seconds), _amount(activity.compute_seconds)
+    return in_rounds / (in_rounds + between) if between else None
 
 
 def _keeper(line: pb.KeeperStatus) -> KeeperReport:

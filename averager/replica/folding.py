@@ -15,6 +15,7 @@ from averager.compression.compressors.base import Means, Named, Payload
 from averager.compression.setting import Compression
 from averager.replica.buffers import Buffers
 from averager.replica.buffers.slots import Slots
+from averager.replica.fragments import fragment_at
 from averager.replica.histories import ancestry_of, extended, history_as_tree, history_from_tree
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.local_state import iterates_in
@@ -53,14 +54,16 @@ class Folding:
 
     @torch.no_grad()
     def apply(self, step: CommittedStep) -> None:
-        metadata, places = step.metadata, {name: weight.to("meta") for name, weight in self._weights.items()}
+        metadata, carried = step.metadata, fragment_at(self.history.step, self._weights, step.plan.step.fragments)
+        places = {name: weight.to("meta") for name, weight in carried.items()}
         mean = Payload(places, self._buffers.room_for_means(step.plan.step.tables))
-        compressor = Compression(step.plan.result_dtype, self._rank).compressor(mean)
+        compression = Compression(step.plan.result_dtype, self._rank)
+        compressor, tile = compression.compressor(mean), compression.format.tile
         unused = mean.names_in(step.plan.step.unused)
         step.require_lengths(compressor.lengths())
         if metadata.sketch and math.isfinite(metadata.sketch[0]):
             self.has_drifted |= not distance(metadata.sketch, sketch(self._weights.values())) <= self._largest_gap
-        bounds = list(itertools.accumulate((padded(place.numel()) for place in places.values()), initial=0))
+        bounds = list(itertools.accumulate((padded(place.numel(), tile) for place in places.values()), initial=0))
         spans = dict(zip(places, itertools.pairwise(bounds), strict=True))
         factors: Means = list(map(list, step.means)) if compressor.phases > 1 else []  # small, and in each part
         compressor.expand(factors or [step.last_chunks_in(bounds[-1], math.inf)], mean)

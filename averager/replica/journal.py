@@ -17,8 +17,10 @@ class Journal:
         self._steps: deque[CommittedStep] = deque()
         self._size_bytes = 0
         self._holds: dict[object, tuple[int, int]] = {}  # the step that each reader needs next, and its allowance
+        self.arrived: CommittedStep | None = None  # the next step, until the training loop comes to apply it
 
     def append(self, step: CommittedStep) -> None:
+        self.arrived = None
         self._steps.append(step)
         self._size_bytes += step.size_bytes + _OVERHEAD_BYTES
         while len(self._steps) > 1 and self._size_bytes > self._capacity_for(self._steps[0]):
@@ -26,12 +28,12 @@ class Journal:
 
     def clear(self) -> None:
         self._steps.clear()
-        self._size_bytes = 0
+        self._size_bytes, self.arrived = 0, None
 
     def after(self, history_id: bytes) -> list[CommittedStep] | None:
         """The steps since a history. None if no step in the journal starts from it."""
         later: list[CommittedStep] = []
-        for step in reversed(self._steps):
+        for step in reversed([*self._steps, self.arrived] if self.arrived else self._steps):
             later.append(step)
             if step.plan.step.history.id == history_id:
                 return later[::-1]

@@ -8,7 +8,7 @@ import abc
 import logging
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,11 +67,14 @@ class Replica(abc.ABC):
             state.append(further)
         self.history = pb.History(id=Document(state).digest()[:16])
 
-    def apply(self, step: CommittedStep, mean: Payload) -> bool:
-        """Takes a step, whose mean has been expanded. Returns false if this replica turns out to have drifted."""
+    def apply(self, step: CommittedStep, mean: Payload, own_sketch: Sequence[float] = ()) -> bool:
+        """Takes a step, whose mean has been expanded. Returns false if this replica turns out to have drifted.
+
+        `own_sketch` is the one that it offered for this step, if any.
+        """
         metadata, unused = step.metadata, mean.names_in(step.plan.step.unused)
         self.inner.require_same_groups(metadata.group_digests, "the run")
-        gap = distance(metadata.sketch, sketch(self.shared_weights.values())) if metadata.sketch else 0.0
+        gap = distance(metadata.sketch, own_sketch or sketch(self.shared_weights.values())) if metadata.sketch else 0.0
         self._require_same_step_effects(metadata)
         self.buffers.apply(mean.exact, unused, metadata.counters)
         self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})

@@ -41,9 +41,9 @@ class Weights:
         self.placement.write(self._masters, self.parameters)
 
     def assign(self, values: Named) -> None:
-        for name, master in self._masters.items():
-            master.copy_(values[name])
-        self.placement.write({**values, **self._masters}, self.parameters)
+        """All of the weights, or some."""
+        masters = {name: master.copy_(values[name]) for name, master in self._masters.items() if name in values}
+        self.placement.write({**values, **masters}, self.parameters)
 
     def detach(self) -> None:
         """Keeps every weight apart from its parameter, which may then hold other values until `attach`."""

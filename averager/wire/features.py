@@ -20,7 +20,9 @@ FRAGMENTS = "fragments"  # a step may carry a part of the weights
 
 
 def own_features() -> list[str]:
-    return sorted({ACKNOWLEDGE, CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE, *_features_of(FORMATS)})
+    return sorted(
+        {ACKNOWLEDGE, CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE, *_features_of(FORMATS)}
+    )
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:

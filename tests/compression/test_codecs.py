@@ -111,5 +111,5 @@ def test_no_dtype_is_guessed(dtype):
     [(FP32, 0, 0), (FP32, 4 * BLOCK - 4, 0), (BF16, 2 * BLOCK, 4), (FP16, 2 * BLOCK, 0), (INT8, 2 * BLOCK, 4)],
 )
 def test_a_chunk_that_is_not_whole_blocks_is_refused(codec, value_bytes, scale_bytes):
-    with pytest.raises(ProtocolError, match="whole blocks"):
+    with pytest.raises(ProtocolError, match="whole tiles"):
         Encoded.checked(0, codec, bytes(value_bytes), bytes(scale_bytes))

@@ -34,7 +34,7 @@ DAMAGE = {
     "nan": (lambda chunk: framed(with_nan(chunk)), "not all finite"),
     "no dtype": (lambda chunk: framed(chunk._replace(dtype=0)), "no wire dtype"),
     "another dtype": (lambda chunk: framed(encode(decode(chunk), pb.DTYPE_INT8, chunk.offset)), "found int8"),
-    "a false dtype": (lambda chunk: framed(chunk._replace(dtype=pb.DTYPE_FLOAT16)), "whole blocks"),
+    "a false dtype": (lambda chunk: framed(chunk._replace(dtype=pb.DTYPE_FLOAT16)), "whole tiles"),
     "short": (lambda chunk: framed(chunk.cut(chunk.offset, chunk.stop - 256)), "expected values"),
     "stale": (lambda chunk: framed(chunk._replace(offset=chunk.offset - 256)), "expected values"),
     "truncated": (lambda chunk: [framed(chunk)[0][:-100]], "cannot be parsed"),

@@ -60,6 +60,7 @@ def test_the_public_fields_keep_their_names_and_values():
         "fp32_bytes": 8_000_000,
         "communication_seconds": 30,
         "compute_seconds": 10,
+        "waiting_share": 0.75,
     }
     assert (laptop["address"], laptop["outbound_only"], laptop["declared_mbps"]) == (None, True, 20)
     assert (slow["step"], slow["compression"], slow["awaited_seconds"]) == (None, None, 28)

@@ -26,7 +26,7 @@ def test_the_tables_say_who_leads_who_is_slow_and_what_went_wrong():
     assert lines_shown(busy_status()) == [
         "2 peers and 2 trainers, led by hub in term 3",
         "Run gpt: 2 trainers (needs 2), 41 rounds, the last in 250 ms",
-        "Trainer | Dtype | Codec | Step | Samples/s | Sent | Of fp32 | In rounds | Awaited",
+        "Trainer | Dtype | Codec | Step | Samples/s | Sent | Of fp32 | Waiting | Awaited",
         "fast | bfloat16 | int8 | 1,200 | 512 | 3 MB | 25% | 75% | 0 s",
         "slow | - | - | - | 0 | 0 B | - | - | 28 s",
         "'fast' on key 'loss': waiting for 'slow'",

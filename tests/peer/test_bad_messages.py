@@ -95,7 +95,7 @@ CONTRIBUTIONS = {
     "INVALID_ARGUMENT: the manifest lacks": [offer(), FIRST],
     "INVALID_ARGUMENT: values 0 to 256 came as fp32": [offer(wire_dtype=DTYPE_FLOAT16), PAGE, FIRST],
     "INVALID_ARGUMENT: this release does not know 'codec 0'": [offer(wire_dtype=0)],
-    "INVALID_ARGUMENT: a vector is not whole blocks": [offer(values=500)],
+    "INVALID_ARGUMENT: a vector is not whole tiles": [offer(values=500)],
     "INVALID_ARGUMENT: a weight of nan": [offer(weight=float("nan"))],
     "INVALID_ARGUMENT: the first message must say": [PAGE],
     "FAILED_PRECONDITION: this trainer is not attached": [offer(trainer="gone")],

@@ -56,7 +56,9 @@ class Topk(Codec):
         tiles, positions, _ = self._unpacked(data)
         if (positions >= self._tile).any():
             return f"a position is {positions.max()}, in a tile of {self._tile} values"
-        return "a position is repeated or out of order" if (np.diff(tiles * self._tile + positions) <= 0).any() else None
+        return (
+            "a position is repeated or out of order" if (np.diff(tiles * self._tile + positions) <= 0).any() else None
+        )
 
     def is_finite(self, data: Bytes, scales: Bytes) -> bool:
         return bool(np.abs(np.frombuffer(scales, "<f4")).max() <= LARGEST_VALUE)
@@ -91,7 +93,7 @@ class Topk(Codec):
     def _entries(self, data: Bytes, scales: Bytes) -> tuple[torch.Tensor, torch.Tensor]:
         """Their positions in the chunk, and their values."""
         tiles, positions, levels = self._unpacked(data)
-        by_level = np.outer(np.frombuffer(scales, "<f4"), np.float32([1, -1]))
+        by_level = np.outer(np.frombuffer(scales, "<f4"), np.array([1, -1], np.float32))
         return torch.from_numpy(tiles * self._tile + positions), torch.from_numpy(by_level.take(4 * tiles + levels))
 
     def _rows(self, data: Bytes) -> Array:

@@ -19,7 +19,7 @@ from averager.errors import ConfigError, MismatchError
 from averager.replica.buffers.baseline import Baseline
 from averager.replica.buffers.comparing import differs, excerpt, moved_from, names_where, on_host
 from averager.replica.buffers.slots import Slots, fit, short_id
-from averager.replica.buffers.values import from_wire, to_wire
+from averager.replica.buffers.values import carried_over, from_wire, to_wire
 
 # After the tables comes a vector with a 1 for each that this trainer has changed, and 0 for the rest. Its mean is the
 # share of the samples that is behind each table's mean.
@@ -113,6 +113,16 @@ class Buffers:
         changed = self.baseline.changed_copies(live) + moved_from(before, live, beyond_rounding=False)
         self.baseline.learn({name: live[name] for name in changed})
         self.changed_by_step = changed
+
+    @contextmanager
+    def carrying_over(self, sent: Named) -> Iterator[None]:
+        """For a step that holds the buffers as they were `sent`. What has happened to them since goes on top of it."""
+        own, before = {*self.own_work(), *sent}, self.baseline.copies | dict(sent)
+        now = {name: buffer.clone() for name, buffer in self.current().items() if name in own and name in before}
+        self.write(before)
+        yield
+        agreed = self.current()
+        self.write({name: carried_over(before[name], values, agreed[name]) for name, values in now.items()})
 
     def roll_back(self) -> None:
         """Forgets what this trainer's own batches have done since the last step."""

@@ -26,5 +26,16 @@ def from_wire(mean: torch.Tensor, old: torch.Tensor | None, dtype: torch.dtype) 
     return torch.where(is_huge & (old.float().abs() >= _INFINITY), old, mean).to(dtype)
 
 
+def carried_over(before: torch.Tensor, now: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
+    """The agreed values, with the change from `before` to `now` on top. A variance does not turn negative by that."""
+    if not before.shape == now.shape == agreed.shape:
+        return now if now.numel() > agreed.numel() else agreed
+    if not now.is_floating_point():
+        return torch.where(now == before, agreed, now)
+    moved = agreed + (now - before)
+    is_sound = moved.isfinite() & ((moved >= 0) | (agreed < 0) | (now < 0))
+    return torch.where((now == before) | ~now.isfinite(), agreed, torch.where(is_sound, moved, now))
+
+
 def _integers(old: torch.Tensor | None) -> torch.Tensor | int:
     return 0 if old is None else old.long()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -19,10 +20,10 @@ _SLICE_SECONDS = 1.0  # Ctrl-C cannot interrupt a lock on Windows
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, *, is_quiet: bool = False) -> None:
         self.seconds = seconds
         self._started_at = time.monotonic()
-        self._log_after = _FIRST_LOG_SECONDS
+        self._log_after = math.inf if is_quiet else _FIRST_LOG_SECONDS
 
     @property
     def elapsed_seconds(self) -> float:

@@ -26,12 +26,12 @@ class Advertiser:
         if not history.step:  # the first forward pass may have sized some buffers
             self.update_lineage()
         training = pb.Training(serial=next(trainer.serials), lineage=self.lineage, history=history)
-        training.accumulated, training.returning = self._work.samples, self.returning
+        training.accumulated, training.returning = self._work.held_samples, self.returning
         training.MergeFrom(self._constants)
         self.show_step()
-        status = trainer.link.publish(
-            training, OPTIMIZER_KEY, deadline or Deadline(trainer.timeout_seconds), confirm=confirm
-        )
+        with trainer.waits:
+            deadline = deadline or Deadline(trainer.timeout_seconds)
+            status = trainer.link.publish(training, OPTIMIZER_KEY, deadline, confirm=confirm)
         self.has_met_keeper |= status.has_keeper
         self._losses.on_status(status)
         self._work.expected_tables.update(status.tables)
@@ -42,6 +42,7 @@ class Advertiser:
         trainer, tensors = self._trainer, {**self._work.pending, **statistics}
         digest = digest_of([pb.TensorSpec(name=name, shape=tensor.shape) for name, tensor in tensors.items()])
         lineage = f"{digest.hex()} {trainer.compression.rank} {trainer.reduction} {self.terms}"
+        lineage += " sparse" if trainer.compression.is_sparse else ""
         return hashlib.blake2b(lineage.encode()).digest()[:16]
 
     def update_lineage(self) -> bool:

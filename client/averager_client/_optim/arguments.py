@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from averager.config.values import parse_count
 from averager.errors import ConfigError
 from averager.replica.inner import WrappedOptimizers
 
@@ -30,6 +31,11 @@ def wrap(inner: Optimizers, scheduler: Schedulers) -> WrappedOptimizers:
     for optimizer in optimizers:
         require_instance(optimizer, Optimizer, "inner")
     return WrappedOptimizers(optimizers, [scheduler for scheduler in schedulers if scheduler is not None])
+
+
+def parse_target(value: object) -> int:
+    """0 stands for none."""
+    return 0 if value is None else parse_count(value, "target_batch_size", LARGEST_BATCH)
 
 
 def parse_samples(value: object) -> int:

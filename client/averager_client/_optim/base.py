@@ -1,8 +1,8 @@
 """The public methods that `SwarmOptimizer` and `DiLoCo` have in common."""
 
 import abc
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic
 
 import torch
@@ -33,8 +33,6 @@ from averager_client._rounds.results import RoundResult
 class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     """Among several ranks each public method runs on all of them, and hands its work to rank 0 through `_delegate`."""
 
-    _work_type: type[W]
-
     def __init__(
         self,
         model: torch.nn.Module,
@@ -46,11 +44,13 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         offload: bool,
         checkpoint_dir: Folder,
         when_alone: str,
+        work_type: type[W],
+        advance: Callable[[W, Stepper], None],
         terms: str,
-        target_batch_size: int = 0,
+        target_batch_size: int,
+        overlap: bool,
     ) -> None:
         require_instance(model, torch.nn.Module, "model")
-        require_instance(averager, Averager, "averager")
         wrapped = wrap(inner, scheduler)
         for state in wrapped.states:
             if isinstance(state.optimizer, SwarmWrapper):
@@ -59,10 +59,11 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         waits_when_alone = parse_choice(when_alone, "when_alone", "raise", "wait") == "wait"
         self._folder = folder = None if checkpoint_dir is None else parse_path(checkpoint_dir, "checkpoint_dir")
         self._model, self._trainer, self._kind = model, averager._trainer, type(self).__name__
+        self._work_type, self._overlaps = work_type, overlap
         self._team = team = team_for(model, wrapped, self._trainer.ranks, offload=parse_switch(offload, "offload"))
         super().__init__(wrapped, shows_state=self._work_type.steps_locally or not team.placement.is_offloaded)
         self._constants = pb.Training(target_batch_size=target_batch_size, waits_when_alone=waits_when_alone)
-        method = Method(self._kind, terms, self._constants, self._new_work, self._settings, self._advance)
+        method = Method(self._kind, terms, self._constants, self._new_work, self._settings, advance, overlap)
         self._life = life = Lifecycle(model, wrapped, self._trainer, team, method)
         self._trainer.before_leaving = self._before_leaving
         for optimizer in wrapped.with_modes:  # a script may call either's, and only these keep the replica intact
@@ -100,20 +101,32 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
 
     @torch.inference_mode(False)  # it is often called while evaluating, and inference tensors cannot be updated
     def sync(self) -> None:
-        """Catches up with the run now, without contributing."""
+        """Waits for any step in flight, and catches up with the run, without contributing more."""
         self._delegate("sync()", self._life.sync)
 
     @torch.inference_mode(False)
     def train(self) -> None:
         """Undoes `eval`."""
         if self._wrapped.with_modes:
-            self._delegate("train()", self._life.train)
+            self._delegate("train()", self._life.views.train)
 
     @torch.inference_mode(False)
     def eval(self) -> None:
         """If the inner optimizer has modes, as a schedule-free one does, gives the model the weights to evaluate."""
         if self._wrapped.with_modes:
-            self._delegate("eval()", self._life.eval)
+            self._delegate("eval()", self._life.views.eval)
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Inside, the model holds the run's weights and buffers as of `swarm_step`: evaluate or export it there.
+
+        It waits for nobody, and also works after the Averager has closed.
+        """
+        self._count_shared_block(+1)
+        try:
+            yield
+        finally:
+            self._count_shared_block(-1)
 
     @torch.inference_mode(False)
     def state_dict(self) -> dict[str, Any]:
@@ -140,10 +153,6 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def _settings(self, replica: Replica) -> Tree:
         """The hyper-parameters that travel with a step."""
 
-    @abc.abstractmethod
-    def _advance(self, work: W, stepper: Stepper) -> None:
-        """Runs after each batch, and takes a swarm step or catches up if that is due."""
-
     def _new_work(self) -> W:
         return self._work_type(self._model, self._wrapped, self._trainer, self._team)
 
@@ -156,23 +165,36 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         with advice:
             self._team.delegate(topic, call, self._life.report)
 
+    @torch.inference_mode(False)
+    def _count_shared_block(self, change: int) -> None:
+        self._delegate("shared_weights()", lambda: self._life.count_shared_block(change))
+
     def _count_samples(self, batch_size: object) -> int:
         samples = self._batch_size if batch_size is None else parse_samples(batch_size)
         if self._progress.is_evaluating:
             raise ConfigError(
                 "The optimizer is in eval mode, so this gradient is of other weights. Call train() first."
             )
+        if self._progress.shows_shared:
+            raise ConfigError("Inside shared_weights() a gradient is of other weights. Call step() after the block.")
         return samples
 
-    def _before_leaving(self) -> None:
-        if (
-            self._folder
-            and self._team.is_sharded
-            and self._work_type.steps_locally
-            and torch.distributed.is_initialized()
-        ):
+    @torch.inference_mode(False)
+    def _before_leaving(self, is_hurried: bool) -> None:
+        life, team = self._life, self._team
+
+        def wind_up() -> None:
+            try:
+                life.land(wait=not is_hurried)
+            finally:
+                life.close_folder()
+
+        saves_shards = self._folder and team.is_sharded and self._work_type.steps_locally
+        if self._trainer.ranks and (self._overlaps or saves_shards) and torch.distributed.is_initialized():
             with suppress(AveragerError):  # without the other ranks it still saves what the run shares
-                self._team.agree("close()", lambda: None, is_leaving=True)
-                self._delegate("close()", self._life.close_folder)
-        self._life.close_folder()
-        self._life.hand_over()
+                team.agree("close()", lambda: None, is_leaving=True)
+                self._delegate("close()", wind_up)
+        if team.is_sharded:
+            life.call_off()
+        wind_up()
+        life.hand_over()

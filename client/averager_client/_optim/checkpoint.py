@@ -71,7 +71,7 @@ class Checkpoint:
         own = self._own
         with reading():
             work.replica.check(self._shared)
-            if own["samples"]:
+            if own["samples"] or own["tensors"]:
                 require_same_model(shapes_of(own["tensors"]), shapes_of(work.pending))
 
     def load_into(self, work: Work, key: KeyState) -> None:

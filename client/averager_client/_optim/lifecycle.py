@@ -1,12 +1,12 @@
-"""A replica's life in an optimizer: its start on first use, batches, modes, loading and saving.
+"""A replica's life in an optimizer: its start on first use, batches, loading and saving.
 
 Among several ranks only the first one's is ever used.
 """
 
 import gc
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -28,6 +28,7 @@ from averager_client._optim.state.lazy import lazy_among, require_fit, shaped_li
 from averager_client._optim.state.parameters import Parameters, split_parameters
 from averager_client._optim.stepper import ReadSettings, Stepper
 from averager_client._optim.team import Progress, Team
+from averager_client._optim.views import Views
 from averager_client._optim.work import Work
 from averager_client._rounds.context import TrainerContext
 from averager_client._rounds.keys import KeyState
@@ -47,6 +48,7 @@ class Method(Generic[W]):
     new_work: Callable[[], W]
     settings: ReadSettings
     advance: Callable[[W, Stepper], None]
+    overlaps: bool
 
 
 class Lifecycle(Generic[W]):
@@ -58,17 +60,19 @@ class Lifecycle(Generic[W]):
         other_runs.register(trainer.link, wrapped)
         self._key = KeyState(trainer.compression)
         self.started: tuple[W, Stepper] | None = None
-        self._is_replaced = self._is_evaluating = self._has_checked_state = False
+        self.views = Views(wrapped, lambda: self.started[0] if self.started else None)
+        self._is_replaced = self._has_checked_state = False
         if trainer.stop_optimizer is not None:
             trainer.stop_optimizer()
         trainer.stop_optimizer = self._mark_replaced
         self._saver = Saver(self._trainable, self._copy_for_saver, self._restore)
 
     def report(self) -> tuple[Progress, Replica | None]:
+        shown = Progress(is_evaluating=self.views.is_evaluating, shows_shared=self.views.shared_blocks > 0)
         if self.started is None:
-            return Progress(is_evaluating=self._is_evaluating), None
+            return shown, None
         replica, result = self.started[0].replica, self.started[1].last_result
-        return Progress(replica.history.step, replica.history.samples, result, self._is_evaluating), replica
+        return shown._replace(step=replica.history.step, samples=replica.history.samples, last_result=result), replica
 
     def prepare_for_closure(self) -> None:
         self._wake()
@@ -95,7 +99,7 @@ class Lifecycle(Generic[W]):
         self._warn_if_not_saveable(work)
 
     def sync(self) -> None:
-        with self._in_train_mode():
+        with self.views.as_in_training():
             self._wake()
             if self.started or not lazy_among(trainable := self._trainable()) or self._start_from_run(trainable):
                 work, stepper = self._start()
@@ -104,29 +108,19 @@ class Lifecycle(Generic[W]):
                 finally:
                     self._saver.save_if_due(work.replica)
 
-    def train(self) -> None:
-        if self.started is None:
-            self._wrapped.switch_mode("train")
-        elif self._is_evaluating:
-            with self.started[0].changing():
-                self.started[0].replica.weights.attach()
-        self._is_evaluating = False
-
-    def eval(self) -> None:
-        self._is_evaluating = bool(self._wrapped.with_modes)
-        if self.started is None:
-            self._wrapped.switch_mode("eval")
-        elif self._is_evaluating:
-            with self.started[0].changing():
-                self.started[0].replica.inner.show_eval_weights()
+    def count_shared_block(self, change: int) -> None:
+        if not self.views.shared_blocks:
+            self._saver.resume_again_if_changed()
+        self.views.count_shared_block(change)
 
     @torch.inference_mode(False)
     def copy_state(self) -> Tree:
-        self._saver.resume_again_if_changed()
-        work = self.started[0] if self.started else self._method.new_work()
-        work.fixed_parameters.check_names(self._model)
-        rank = self._trainer.compression.rank
-        return checkpoint.save(self._method.kind, work, self._key, rank, is_evaluating=self._is_evaluating)
+        is_evaluating, rank = self.views.is_evaluating, self._trainer.compression.rank
+        with self._with_own_weights():
+            self._saver.resume_again_if_changed()
+            work = self.started[0] if self.started else self._method.new_work()
+            work.fixed_parameters.check_names(self._model)
+            return checkpoint.save(self._method.kind, work, self._key, rank, is_evaluating=is_evaluating)
 
     def load(self, state_dict: Mapping[str, Any]) -> None:
         self._saver.note_loaded(self._load(state_dict))
@@ -134,6 +128,17 @@ class Lifecycle(Generic[W]):
 
     def open_folder(self, root: Path) -> None:
         self._saver.open(root, self._trainer.link.trainer.run)
+
+    def land(self, *, wait: bool) -> None:
+        """For a trainer that is about to leave."""
+        if self.started and self._method.overlaps:
+            with self.views.as_in_training():
+                self.started[1].land_before_leaving(wait=wait)
+                self._saver.note_step(self.started[0].replica)
+
+    def call_off(self) -> None:
+        if self.started:
+            self.started[1].call_off()
 
     def close_folder(self) -> None:
         self._saver.close()
@@ -149,7 +154,7 @@ class Lifecycle(Generic[W]):
     def _load(self, state_dict: Mapping[str, Any]) -> pb.History:
         self._require_usable()
         saved = checkpoint.Checkpoint(state_dict, self._method.kind, self._trainer.compression.rank)
-        with self._in_train_mode():
+        with self.views.as_in_training():
             self._make_room_for(saved)
             with shaped_like(self._trainable(), saved.shapes):
                 saved.check(work := self._method.new_work())
@@ -159,7 +164,7 @@ class Lifecycle(Generic[W]):
             if work.replica.history.id:
                 self._launch(work)
         if saved.is_evaluating:  # the script may go on to load the weights that it saved in that mode
-            self.eval()
+            self.views.eval()
         return work.replica.history
 
     def _make_room_for(self, saved: checkpoint.Checkpoint) -> None:
@@ -225,7 +230,16 @@ class Lifecycle(Generic[W]):
         method = self._method
         terms = f"{method.terms} around {work.replica.inner.describe()}"
         self._initial_buffers.release()
-        stepper = Stepper(self._trainer, work, self._key, terms, method.constants, method.settings, self._saver.rescue)
+        stepper = Stepper(
+            self._trainer,
+            work,
+            self._key,
+            terms,
+            method.constants,
+            method.settings,
+            self._saver.rescue,
+            overlaps=method.overlaps,
+        )
         self.started = work, stepper
         return self.started
 
@@ -245,13 +259,8 @@ class Lifecycle(Generic[W]):
         self._load(bare | saved.rest)
         self._start()[1].catch_up.replay(steps)
 
-    @contextmanager
-    def _in_train_mode(self) -> Iterator[None]:
-        with ExitStack() as afterwards:
-            if self._is_evaluating:
-                self.train()
-                afterwards.callback(self.eval)
-            yield
+    def _with_own_weights(self) -> AbstractContextManager[None]:
+        return self.views.as_in_training() if self.views.shared_blocks else nullcontext()
 
     def _warn_if_not_saveable(self, work: W) -> None:
         """Training itself needs no snapshot, so the first newcomer or checkpoint might otherwise come as a surprise."""

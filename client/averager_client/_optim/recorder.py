@@ -4,7 +4,7 @@
 - A replica that fails halfway gives up its history, so that equal ids still mean equal state.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,15 +13,41 @@ from averager.replica.journal import Journal
 from averager.replica.steps import CommittedStep
 from averager_client._optim.work import Work
 from averager_client._rounds.keys import KeyState
+from averager_client._rounds.round import Round
 
 
 class Recorder:
     def __init__(self, work: Work, key: KeyState) -> None:
         self.journal = Journal()
+        self.unanswered: Round | None = None  # the last one of work that is carried over, until a step follows it
         self._work, self._replica, self._key = work, work.replica, key
 
-    def apply(self, step: CommittedStep, mean: Payload) -> bool:
+    def finish(self, round: Round, payload: Payload) -> bool:
         """Returns false if the replica turns out to have drifted."""
+        self.unanswered = None
+        with self._work.making_way(is_own=True):
+            round.write(payload)
+            return self._apply(CommittedStep(round.plan, round.means), payload)
+
+    def replay(self, step: CommittedStep, expand: Callable[[], Payload]) -> bool:
+        """Likewise, for a step that came from a donor. It may be one whose mean was lost on its way here."""
+        round, self.unanswered = self.unanswered, None
+        own = round if round and round.is_in(step.plan) else None
+        if own:
+            own.commit_late(step.plan, step.means)
+        elif self._work.is_loaded:
+            self._key.clear_errors()  # the process that saved them may have sent them since
+        with self._work.making_way(is_own=bool(own)):
+            return self._apply(step, expand())
+
+    def adopt(self, snapshot: Mapping[str, Any]) -> None:
+        with self._disowning_on_failure():
+            self._work.adopt(snapshot)
+        self._key.clear_errors()  # they are gradients of the history that it has left
+        self.journal.clear()
+        self.unanswered = None
+
+    def _apply(self, step: CommittedStep, mean: Payload) -> bool:
         shapes = self._replica.buffers.shapes
         with self._disowning_on_failure():
             is_in_step = self._work.apply(step, mean)
@@ -30,12 +56,6 @@ class Recorder:
         else:
             self.journal.clear()
         return is_in_step
-
-    def adopt(self, snapshot: Mapping[str, Any]) -> None:
-        with self._disowning_on_failure():
-            self._work.adopt(snapshot)
-        self._key.clear_errors()  # they are gradients of the history that it has left
-        self.journal.clear()
 
     @contextmanager
     def _disowning_on_failure(self) -> Iterator[None]:

@@ -73,13 +73,17 @@ class Saver:
     def forget_replica(self) -> None:
         self._excerpt = None
 
+    def note_step(self, replica: Replica) -> None:
+        history = replica.history
+        if self._store and history.step and not (self._excerpt and self._excerpt.history_id == history.id):
+            self._excerpt = Excerpt(replica, self._excerpt)
+
     def save_if_due(self, replica: Replica) -> None:
         """It copies the state now, and writes it in the background."""
         store, history, started_at = self._store, replica.history, time.monotonic()
         if store is None:
             return
-        if history.step and not (self._excerpt and self._excerpt.history_id == history.id):
-            self._excerpt = Excerpt(replica, self._excerpt)
+        self.note_step(replica)
         if not history.step or history.id == store.contents.head.id or started_at < self._due_at:
             return
         if not (self._writer and self._writer.is_alive()):

@@ -14,7 +14,7 @@ import torch
 
 from averager import limits
 from averager.compression.compressors.base import Named, Payload
-from averager.compression.devices import copies_for_any_thread, finish_work
+from averager.compression.devices import finish_work, for_any_thread
 from averager.compression.setting import parse_compression, parse_reduction
 from averager.config.address import parse_destination
 from averager.config.settings import PeerSettings
@@ -154,11 +154,12 @@ class Averager:
         if self._ranks is not None:
             raise ConfigError("average_async does not work with a process_group. Use average.")
         inputs = Inputs(tensors)
-        copies = copies_for_any_thread(inputs.tensors)
+        copies = for_any_thread(inputs.tensors, copy=True)
         with ExitStack() as in_flight:
             round = self._new_round(weight, key, timeout, in_flight, in_background=True)
             round.require_finite(copies)  # now, so that the call which made the error raises it
-            return RoundFuture(functools.partial(_run, round, copies, inputs, in_flight.pop_all()), round.reason)
+            run = functools.partial(_run, round, copies, inputs, in_flight.pop_all())
+            return RoundFuture(run, round.reason, self._trainer.waits)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -212,7 +213,7 @@ class Averager:
 
     def _average(self, tensors: Tensors, weight: float, key: str, timeout: float | None) -> RoundResult:
         inputs = Inputs(tensors)
-        with ExitStack() as in_flight:
+        with self._trainer.waits, ExitStack() as in_flight:
             round = self._new_round(weight, key, timeout, in_flight)
             return _write(round, round.begin(Payload(inputs.tensors)).wait(), inputs)
 
@@ -241,10 +242,10 @@ class Averager:
     def _close_after(self, error: BaseException | None) -> None:
         """A trainer that has crashed may be restarted, so the others wait for it instead of ending the run."""
         crashed = isinstance(error, Exception) and not isinstance(error, RunEnded)
-        before_leaving, self._trainer.before_leaving = self._trainer.before_leaving, lambda: None
+        before_leaving, self._trainer.before_leaving = self._trainer.before_leaving, lambda is_hurried: None
         try:
             if not background.is_forked():
-                before_leaving()
+                before_leaving(error is not None)
         finally:
             if self._ranks and crashed:
                 self._ranks.hang_up()

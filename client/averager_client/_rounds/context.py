@@ -11,9 +11,10 @@ from averager_client._link.link import PeerLink
 from averager_client._ranks.ranks import Ranks
 from averager_client._rounds.inputs import SOURCE_DTYPES
 from averager_client._rounds.results import RoundResult
+from averager_client._rounds.waits import Waits
 
 OPTIMIZER_KEY = "(optimizer)"
-_RECENT_SECONDS = 10.0  # over which the rate of samples is smoothed
+_RECENT_SECONDS = 10.0  # over which the rate of samples and the share of waiting are smoothed
 
 
 class TrainerContext:
@@ -30,12 +31,13 @@ class TrainerContext:
         self.timeout_seconds, self.ranks = timeout_seconds, ranks
         self.serials = itertools.count(1)
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
-        self.before_leaving: Callable[[], None] = lambda: None  # likewise
+        self.before_leaving: Callable[[bool], None] = lambda is_hurried: None  # likewise
         self.former_lineages: set[bytes] = set()  # of the optimizers that it has served before
         self.activity = pb.Activity(compression=str(compression))
+        self.waits, self._waited_seconds = Waits(), 0.0  # as of the last round
         self._largest_values = 0
         self._last_round_at: float | None = None
-        self._recent_samples = self._recent_seconds = 0.0
+        self._recent_samples = self._recent_waiting = self._recent_seconds = 0.0
         link.show(self.activity)
 
     def complete(self, offer: pb.Offer) -> pb.Offer:
@@ -48,7 +50,7 @@ class TrainerContext:
         activity, now = self.activity, time.monotonic()
         values = sum(tensor.numel() for tensor in payload.everything.values())
         cycle_seconds = 0.0 if self._last_round_at is None else now - self._last_round_at
-        self._last_round_at = now
+        self._last_round_at, waited_before, self._waited_seconds = now, self._waited_seconds, self.waits.total_seconds
         activity.rounds += 1
         activity.bytes_sent += result.bytes_sent
         activity.encoded_bytes += encoded_bytes
@@ -65,4 +67,6 @@ class TrainerContext:
             self._recent_samples = kept * self._recent_samples + (weight if is_main else 0.0)
             self._recent_seconds = kept * self._recent_seconds + cycle_seconds
             activity.samples_per_second = self._recent_samples / self._recent_seconds
+            self._recent_waiting = kept * self._recent_waiting + self._waited_seconds - waited_before
+            activity.waiting_share = min(self._recent_waiting / self._recent_seconds, 1.0)
         self.link.show(activity)

@@ -5,10 +5,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
 
 from averager.config.values import parse_number
 from averager.errors import RoundTimeout
 from averager_client._link.waiting import Deadline
+from averager_client._rounds.waits import Waits
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +37,11 @@ Write = Callable[[], RoundResult]
 class RoundFuture:
     """A round that runs in the background. Only `average_async` makes one."""
 
-    def __init__(self, work: Callable[[], Write], reason: Callable[[], str]) -> None:
+    def __init__(self, work: Callable[[], Write], reason: Callable[[], str], waits: Waits | None = None) -> None:
         """`work` runs on a thread of its own, and returns the function that writes the tensors."""
-        self._arrival: Future[Write] | None = Future()
-        self._reason = reason
+        self._arrival: Future[Write] | None = on_own_thread(work)
+        self._reason, self._waits = reason, waits or Waits()
         self._result: RoundResult | None = None
-        threading.Thread(target=_run_into, args=(work, self._arrival), name="averager-round", daemon=True).start()
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
@@ -51,7 +54,9 @@ class RoundFuture:
         """
         if self._arrival is not None:
             seconds = math.inf if timeout is None else parse_number(timeout, "timeout", 0)
-            if not Deadline(seconds).wait(self._arrival):
+            with self._waits:
+                has_arrived = Deadline(seconds).wait(self._arrival)
+            if not has_arrived:
                 message = f"The round is still running after {seconds:g} s: {self._reason()}."
                 raise RoundTimeout(message, maybe_counted=True)
             self._result = self._arrival.result()()
@@ -60,8 +65,14 @@ class RoundFuture:
         return self._result
 
 
-def _run_into(work: Callable[[], Write], future: Future[Write]) -> None:
+def on_own_thread(work: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    threading.Thread(target=_run_into, args=(work, future), name="averager-round", daemon=True).start()
+    return future
+
+
+def _run_into(work: Callable[[], T], future: Future[T]) -> None:
     try:
         future.set_result(work())
-    except Exception as error:  # it belongs to whoever calls `result`
+    except Exception as error:  # it belongs to whoever asks for the result
         future.set_exception(error)

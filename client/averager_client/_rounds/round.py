@@ -13,7 +13,7 @@ import torch
 
 from averager import limits
 from averager.compression.chunks import Encoded, Mean
-from averager.compression.compressors.base import Named, Payload
+from averager.compression.compressors.base import Means, Named, Payload
 from averager.compression.finite import require_finite
 from averager.compression.vectors import TensorVector, norm_before
 from averager.errors import AveragerError, NonFiniteError, StartAgain, TensorError
@@ -89,6 +89,22 @@ class Round(AbstractContextManager["Round"]):
     def write(self, into: Payload) -> None:
         self.commit()
         self._compressor.expand(self.means, into)
+
+    def is_in(self, plan: pb.Plan) -> bool:
+        return any((c.trainer, c.serial) == (self._link.trainer.id, self._offer.serial) for c in plan.contributions)
+
+    def was_counted(self, deadline: Deadline) -> bool:
+        """For a round that has ended here without a mean."""
+        return self._link.was_counted(self._offer.key, self._offer.serial, deadline)
+
+    def commit_late(self, plan: pb.Plan, means: Means) -> None:
+        """For such a round, once its mean has come by another way."""
+        self.plan, self.means = plan, list(means)
+        self.commit()
+
+    def give_up(self) -> None:
+        """From any thread. Within a second `wait` ends as after a timeout."""
+        self._deadline.seconds = min(self._deadline.seconds, self._deadline.elapsed_seconds)
 
     def require_finite(self, tensors: Named) -> None:
         """The check that `begin` makes too."""

@@ -120,7 +120,7 @@ def test_a_late_joiner_cuts_its_first_period_short(swarm, joins_by):
 
 def test_a_slow_trainer_gives_what_it_has_before_the_others_patience_runs_out(swarm, monkeypatch):
     clock = [1000.0]
-    monkeypatch.setattr("averager_client._optim.diloco.monotonic", lambda: clock[0])
+    monkeypatch.setattr("averager_client._optim.pace.monotonic", lambda: clock[0])
     fast, slow = (alone(swarm, kind=DiLoCo, local_steps=5) for _ in range(2))
     slow.step(batch(0))
     waiting = start(train, [fast], 5)

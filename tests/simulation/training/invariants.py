@@ -32,6 +32,10 @@ class Invariants:
         if not is_own:
             self._foreign_steps.append(f"step {history.step} of {machine.name} holds a gradient from other weights")
 
+    def on_work(self, machine, *, held, uncounted):
+        if held != uncounted:
+            self.fail(f"{machine.name} holds {held} samples, where {uncounted} are in no step and were not dropped")
+
     def on_mean(self, machine, round_id, mean):
         first, theirs = self._means.setdefault(round_id, (machine, mean))
         if theirs != mean:

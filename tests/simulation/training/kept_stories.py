@@ -24,7 +24,7 @@ def kept_storm(world, random):
     for trainer in world.trainers:
         trainer.timeout_seconds = random.choice([None, None, None, random.uniform(0.2, 6)])
         trainer.saves_until_step = random.choice([-1, 1, 2, math.inf])
-        trainer.waits_when_alone = random.random() < 0.5
+        trainer.waits_when_alone, trainer.overlaps = random.random() < 0.5, random.random() < 0.4
     world.excuses.append(LOST_MEAN)
     for program in world.programs.values():
         is_late = program in world.keepers and program.options["join"] and random.random() < 0.4

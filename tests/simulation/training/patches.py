@@ -28,7 +28,7 @@ def simulating(world):
         "time.monotonic": now,
         "time.time": lambda: _EPOCH_SECONDS + now(),
         "time.gmtime": lambda gmtime=time.gmtime: gmtime(time.time()),
-        "averager_client._optim.diloco.monotonic": now,
+        "averager_client._optim.pace.monotonic": now,
         "secrets.token_bytes": world.random.randbytes,
         "atexit.register": ignore,
         "concurrent.futures.wait": _wait,

@@ -15,8 +15,9 @@ from averager.store.records import SUFFIXES
 from averager.transport.dialer import Dialer
 from averager.wire import pb
 from averager_client import Averager, AveragerError, ConfigError, NonFiniteError, PeerError, RoundTimeout
+from averager_client._optim.pace import ByBatches, BySamples, EveryBatch
 from tests.simulation.training.disk import Disk, DiskPath
-from tests.simulation.training.replica import ChainDiLoCo, ChainReplica, ChainSwarmOptimizer
+from tests.simulation.training.replica import ChainOptimizer, ChainReplica
 
 RUN = "default"
 ENDED_BY_DIRECTIVE = "has been reset or rolled back"
@@ -117,6 +118,7 @@ class Server(Program):
 class Trainer(Program):
     recipe: Recipe = field(default_factory=Recipe)
     is_evaluator: bool = False
+    overlaps: bool = False
     compute_seconds: float = 1.0
     timeout_seconds: float | None = None
     waits_when_alone: bool = False
@@ -188,10 +190,11 @@ class Trainer(Program):
             return
         weights = "" if recipe.is_seeded else str(self.world.random.random())
         replica = ChainReplica(weights, recipe.model_values, has_late_shapes=recipe.has_late_shapes)
-        kind = ChainDiLoCo if recipe.optimizer == "DiLoCo" else ChainSwarmOptimizer
         target = 3 * _BATCH_SIZE * (recipe.optimizer == "target batch size")
         constants = pb.Training(target_batch_size=target, waits_when_alone=self.waits_when_alone)
-        self._optimizer = kind(self._averager, replica, constants, is_foldable=recipe.is_foldable)
+        paces = {"every batch": EveryBatch(), "DiLoCo": ByBatches(recipe.patience_seconds)}
+        pace, options = paces.get(recipe.optimizer, BySamples(target)), {"is_foldable": recipe.is_foldable}
+        self._optimizer = ChainOptimizer(self._averager, replica, constants, pace, overlaps=self.overlaps, **options)
         self._optimizer.work.table_chance = recipe.table_chance
         if self.steps_elsewhere:
             replica.train_elsewhere(self.steps_elsewhere)

@@ -5,7 +5,7 @@ computed, so a mean shows whether it belongs to the replica that applies it.
 """
 
 import hashlib
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import SimpleNamespace
 
@@ -20,8 +20,10 @@ from averager.replica.replica import Replica
 from averager.wire import pb
 from averager.wire.history import ORIGIN_BYTES, history_after
 from averager.wire.step_metadata import StepMetadata
-from averager_client import DiLoCo, SwarmOptimizer
 from averager_client._optim.stepper import Stepper
+from averager_client._optim.work import Work
+from averager_client._optim.work.carrying import Carrying
+from averager_client._optim.work.changes import LocalSteps
 from averager_client._rounds.keys import KeyState
 from tests.simulation.network import ignore
 from tests.simulation.training.process import Condition, current_process
@@ -65,6 +67,12 @@ class _Buffers:
 
     def statistics(self, among=None):
         return self.values if among is None else among
+
+    def own_work(self):
+        return {}
+
+    def carrying_over(self, sent):
+        return nullcontext()
 
 
 class ChainReplica:
@@ -127,12 +135,16 @@ class ChainFolding:
         return self._snapshot
 
 
-class ChainWork:
+class ChainWork(Work):
+    local_steps, _sent_batches = 2, None
+    has_batches_for, _local_steps_in = LocalSteps.has_batches_for, LocalSteps._local_steps_in
+    pass_over, _outgoing, _copy_tensors, _load_tensors = LocalSteps.pass_over, None, None, None
+
     def __init__(self, replica, trainer_id):
         self._trainer_id = trainer_id
         self.replica, self.pending = replica, replica.ballast
         self.samples = self.last_batch = self.batches = 0
-        self.expected_tables = set()
+        self.used, self.expected_tables, self.is_loaded = set(), set(), False
         self.table_chance = 0.0  # that a batch changes each table
         self.recipe = {}  # for keepers
         self.changed = Condition()
@@ -160,15 +172,16 @@ class ChainWork:
             return
         random = self._process.world.random
         if not self.samples:
-            self._gradient[0, :_STATE_BYTES] = list(self.replica.state)
-        self._gradient[1, 0] = random.random()
+            self._computed_at = self.replica.state
         self._changed_tables.update(table for table in _TABLES if random.random() < self.table_chance)
-        self.samples += samples
+        self._noise, self.samples, self.used = random.random(), self.samples + samples, {"zeros"}
 
     def contribution(self):
-        return self.payload(self._changed_tables | self.expected_tables)
+        if self.samples:
+            self._gradient[0, :_STATE_BYTES], self._gradient[1, 0] = list(self._computed_at), self._noise
+        return self.payload(0, self._changed_tables | self.expected_tables)
 
-    def payload(self, table_ids):
+    def payload(self, step, table_ids):
         tables = {_TABLES[table]: torch.tensor([float(table in self._changed_tables)]) for table in sorted(table_ids)}
         return Payload(self._tensors, self.replica.buffers.values | tables)
 
@@ -188,11 +201,16 @@ class ChainWork:
         replica.ancestry = extended(replica.ancestry, replica.history)
         if has_drifted:
             replica.disown_history()
-        self.forget()
         return not has_drifted
 
+    @contextmanager
+    def making_way(self, *, is_own):
+        with super().making_way(is_own=is_own):
+            yield
+        self.forget()
+
     def forget(self):
-        self.samples, self._changed_tables = 0, set()
+        self.samples, self.used, self._changed_tables, self._sent_batches = 0, set(), set(), None
         if self.replica.history.step:
             self.batches = 0
 
@@ -207,20 +225,65 @@ class ChainWork:
         return {"recipe": self.recipe}
 
 
-class _ChainOptimizer:
-    """Of the wrapper that it is mixed into, it keeps the choice of when to step and when to catch up."""
+class OverlappedChainWork(Carrying, ChainWork):
+    """It keeps its own books of samples, against which it checks that the real `Carrying` counts none twice."""
 
-    def __init__(self, averager, replica, constants, *, is_foldable):
-        self.work, self._stepper = ChainWork(replica, averager._link.trainer.id), None
-        self._trainer = averager._trainer
+    steps_locally = True
+
+    def __init__(self, replica, trainer_id):
+        super().__init__(replica, trainer_id)
+        self._uncounted_samples, self._offered_at = 0, set()
+
+    @contextmanager
+    def changing(self):
+        with super().changing():
+            yield
+        self._invariants.on_work(self._process.machine, held=self.held_samples, uncounted=self._uncounted_samples)
+
+    def add_batch(self, samples, *, is_dropped):
+        super().add_batch(samples, is_dropped=is_dropped)
+        self._uncounted_samples += 0 if is_dropped else samples
+
+    def contribution(self):
+        self._computed_at = self.replica.state  # its work is carried over to these weights
+        self._offered_at.add(self.replica.history.id)
+        return super().contribution()
+
+    def set_aside(self):
+        super().set_aside()
+        self._sent_batches = self.batches
+
+    def apply(self, step, mean):
+        if step.plan.step.history.id in self._offered_at:
+            self._uncounted_samples -= sum(c.weight for c in step.plan.contributions if c.trainer == self._trainer_id)
+        return super().apply(step, mean)
+
+    def forget(self):
+        super().forget()
+        self._uncounted_samples, self._offered_at = 0, set()
+
+    def _take_back(self, sent):
+        self.samples, self.used = self.samples + sent.samples, self.used | sent.used
+
+    @contextmanager
+    def _carrying(self, is_counted):
+        self._changed_tables = set()
+        yield
+        self.batches, self._sent_batches = 0 if self._sent_batches is None else self.batches - self._sent_batches, None
+
+
+class ChainOptimizer:
+    def __init__(self, averager, replica, constants, pace, *, is_foldable, overlaps):
+        self.work = (OverlappedChainWork if overlaps else ChainWork)(replica, averager._link.trainer.id)
+        self._trainer, self._pace, self._overlaps, self._stepper = averager._trainer, pace, overlaps, None
         self._constants, self._trainer.before_leaving = constants, self._before_leaving
         self.work.recipe = {"rank": self._trainer.compression.rank, "optimizers": [{"class": "SGD"}] * is_foldable}
 
     def start(self):
         if self._stepper is None:
-            key = KeyState(self._trainer.compression)
+            key, terms = KeyState(self._trainer.compression), "ChainOptimizer"
             self._stepper = Stepper(
-                self._trainer, self.work, key, "ChainOptimizer", self._constants, lambda _: {}, ignore
+                self._trainer, self.work, key, terms, self._constants, lambda _: {}, ignore, overlaps=self._overlaps
             )
             self._stepper.publish(confirm=False)
         return self._stepper
@@ -229,23 +292,15 @@ class _ChainOptimizer:
         stepper = self.start()
         with self.work.changing():
             self.work.add_batch(samples, is_dropped=is_dropped)
-        self._advance(self.work, stepper)
+        self._pace.advance(self.work, stepper)
 
     def sync(self):
         self.start().sync()
 
-    def _before_leaving(self):
+    def _before_leaving(self, is_hurried):
         if self._stepper:
+            self._stepper.land_before_leaving(wait=not is_hurried)
             self._stepper.hand_over()
-
-
-class ChainSwarmOptimizer(_ChainOptimizer, SwarmOptimizer):
-    _usual_samples = 0
-
-
-class ChainDiLoCo(_ChainOptimizer, DiLoCo):
-    _local_steps = 2
-    _due_since = None
 
 
 class TwoPhases(Dense):

@@ -53,6 +53,7 @@ def storm(world, random):
     for trainer in world.trainers:
         trainer.timeout_seconds = random.choice([None, None, None, random.uniform(0.2, 6)])
         trainer.saves_until_step = random.choice([-1, 1, math.inf])
+        trainer.overlaps = random.random() < 0.4
     world.excuses.append(LOST_MEAN)
     stagger = random.choice([0, 0.1, 2])
     for program in world.programs.values():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from averager.compression.compressors.base import Payload
 from averager.errors import MismatchError, ProtocolError
 from averager.replica.answers import checking
 from averager.replica.replica import Tree, require_no_nan
@@ -43,7 +44,7 @@ class CatchUp:
     def to_head(self, *, returning: bool) -> None:
         """With `returning`, the run is asked to wait for this trainer once it is close."""
         replica, retries = self._replica, Retries(self._trainer.timeout_seconds)
-        had_work = bool(self._work.samples and replica.history.samples)
+        had_work = bool(self._work.held_samples and replica.history.samples)
         while (status := self._status_once_there_is_a_head()).donors:
             # A keeper's weights may be the ones that have drifted, and then only a trainer has better ones.
             trainers = [donor for donor in status.donors if not donor.is_keeper]
@@ -51,7 +52,8 @@ class CatchUp:
             request.MergeFrom(pb.StateRequest(since=replica.history, head=status.head))
             try:
                 replica.watches_drift = bool(trainers)
-                self._fetch(request, returning=returning)
+                with self._trainer.waits:
+                    self._fetch(request, returning=returning)
             except (ProtocolError, MismatchError) as error:
                 retries.failed(request.donor, error)
                 continue
@@ -62,7 +64,7 @@ class CatchUp:
             if not returning and replica.history.samples >= request.head.samples:
                 self._advertiser.publish(confirm=True)
                 break  # a run that does not wait would always be a little further
-        if had_work and not self._work.samples:
+        if had_work and not self._work.held_samples:
             logger.warning(
                 "The run went on without this trainer, so its gradients were stale and are dropped. "
                 "If that keeps happening, raise `patience` or use smaller batches."
@@ -111,7 +113,7 @@ class CatchUp:
         if self._advertiser.lineage_with(self._replica.buffers.statistics(snapshot["buffers"])) != other.lineage:
             raise MismatchError(
                 f"This trainer, a {self._advertiser.terms}, does not fit its run. The parameters match, so the run "
-                "has other buffers, or another target_batch_size, PowerSGD rank or reduction."
+                "has other buffers, or differs in target_batch_size, fragments, topk, PowerSGD rank or reduction."
             )
 
     def _fetch(self, request: pb.StateRequest, *, returning: bool) -> None:
@@ -156,13 +158,18 @@ class CatchUp:
             raise
 
     def _replay(self, step: CommittedStep) -> bool:
-        self._work.forget()
-        mean = self._work.payload(step.plan.step.tables)
-        with torch.inference_mode():
-            self._trainer.compression.compressor(mean).expand(step.means, mean)
-        is_in_step = self._recorder.apply(step, mean)
+        is_in_step = self._recorder.replay(step, lambda: self._expand(step))
         self._advertiser.show_step()
         return is_in_step
 
+    def _expand(self, step: CommittedStep) -> Payload:
+        mean = self._room_for(step.plan.step)
+        with torch.inference_mode():
+            self._trainer.compression.compressor(mean).expand(step.means, mean)
+        return mean
+
     def _lengths_for(self, step: pb.Step) -> list[int]:
-        return self._trainer.compression.compressor(self._work.payload(step.tables)).lengths()
+        return self._trainer.compression.compressor(self._room_for(step)).lengths()
+
+    def _room_for(self, step: pb.Step) -> Payload:
+        return self._work.payload(step.history.step, step.tables)

@@ -139,7 +139,7 @@ class DonorService:
 
     def _worth_replaying(self, request: pb.StateRequest) -> list[CommittedStep] | None:
         # The leader counts this trainer at the head from the commit on, a moment before it has taken the step.
-        self._changed.wait_for(lambda: self._replica.history.samples >= request.head.samples, _STEP_WAIT_SECONDS)
+        self._changed.wait_for(lambda: self._newest().samples >= request.head.samples, _STEP_WAIT_SECONDS)
         steps = self._journal.after(request.since.id)
         backlog_bytes = sum(step.size_bytes for step in (steps or [])[1:])
         return steps if backlog_bytes <= _BACKLOG_PER_SNAPSHOT * self._smallest_snapshot_bytes else None
@@ -155,7 +155,11 @@ class DonorService:
 
     def _steps_after(self, history: pb.History, reader: object, allowance_bytes: int) -> list[CommittedStep] | None:
         self._journal.hold(reader, self._replica.history.step, allowance_bytes)
-        return [] if history.id == self._replica.history.id else self._journal.after(history.id)
+        return [] if history.id == self._newest().id else self._journal.after(history.id)
+
+    def _newest(self) -> pb.History:
+        arrived = self._journal.arrived
+        return history_after(arrived.plan) if arrived else self._replica.history
 
 
 async def _send(pipe: Pipe, document: Document) -> None:

@@ -36,7 +36,7 @@ class Group(Team):
             raise ConfigError("The ranks of this trainer have different models or optimizers.")
         self.rank, self.size, self.is_sharded = ranks.rank, ranks.size, bool(self._sharding)
         self.placement = GroupPlacement(wrapped, ranks, self._own_rank, is_offloaded=offload or self.is_sharded)
-        self._shared_history: bytes | None = None  # the one whose buffers the others have
+        self._shared_buffers: tuple[bytes, bool] | None = None  # the history and the view whose buffers the others have
         self._restoration: object = None  # the one whose constant buffers they have
         self._has_warned = False
 
@@ -78,7 +78,7 @@ class Group(Team):
     def gradients(self, weights: Weights, samples: list[int]) -> Named:
         flaw, is_plain_mean = self._ranks.instruct(self._own_rank.combine_gradients, list(weights.parameters), samples)
         if flaw:
-            self._shared_history = None  # its forward pass may have poisoned the others' buffers too
+            self._shared_buffers = None  # its forward pass may have poisoned the others' buffers too
             raise NonFiniteError(flaw)
         gradients = {name: p.grad for name, p in weights.parameters.items() if p.grad is not None}
         if self.is_sharded and not gradients:
@@ -103,15 +103,15 @@ class Group(Team):
     def _share(self, progress: Progress, replica: Replica | None) -> None:
         instruct, own_rank, schedule = self._ranks.instruct, self._own_rank, self._wrapped.schedule
         if replica:
-            self._share_model(replica)
+            self._share_model(replica, (replica.history.id, progress.shows_shared))
         instruct(own_rank.hear, progress, self._wrapped.hyperparameters(), schedule.snapshot(), schedule.position)
 
-    def _share_model(self, replica: Replica) -> None:
+    def _share_model(self, replica: Replica, view: tuple[bytes, bool]) -> None:
         instruct, own_rank, is_new = self._ranks.instruct, self._own_rank, replica.restoration is not self._restoration
         if is_new or self.placement.has_written:
             instruct(own_rank.share_weights, [n for n, p in replica.weights.parameters.items() if not is_sharded(p)])
-        if is_new or self._shared_history != replica.history.id:
+        if is_new or self._shared_buffers != view:
             buffers = replica.buffers.live(with_constants=is_new)
             instruct(own_rank.share_buffers, {name: buffer.to("meta") for name, buffer in buffers.items()})
-        self.placement.has_written, self._shared_history = False, replica.history.id
+        self.placement.has_written, self._shared_buffers = False, view
         self._restoration = replica.restoration

@@ -24,6 +24,7 @@ class Progress(NamedTuple):
     samples: int = 0
     last_result: RoundResult | None = None
     is_evaluating: bool = False
+    shows_shared: bool = False  # the script is inside `shared_weights()`
 
 
 Report = Callable[[], tuple[Progress, Replica | None]]

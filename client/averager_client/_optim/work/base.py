@@ -1,8 +1,8 @@
-"""What a trainer has done since the run's last step, beside its replica."""
+"""What all kinds of work have in common. Here a step takes all of it, and nothing happens while the step travels."""
 
 import abc
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from averager.compression.compressors.base import Named, Payload
 from averager.replica.buffers import BufferContribution, Buffers
 from averager.replica.buffers.slots import short_id
 from averager.replica.documents import plain_copy
+from averager.replica.fragments import fragment_at
 from averager.replica.inner import WrappedOptimizers
 from averager.replica.replica import Replica, Tree
 from averager.replica.sketch import sketch
@@ -35,6 +36,8 @@ class Work(abc.ABC):
 
     replica_type: type[Replica]
     steps_locally = False  # if so, the inner optimizer's state is part of the work
+    is_carried_over = False  # from one step to the next
+    fragments = 1
 
     def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, trainer: TrainerContext, team: Team) -> None:
         trainable, frozen = split_parameters(model, wrapped)
@@ -47,16 +50,23 @@ class Work(abc.ABC):
         self._outside, self._model, self._rank = OutsideState(model, watched), model, trainer.compression.rank
         self._parameter_names = parameter_names(model)  # now, since FSDP2 swaps parameters during a forward pass
         self.pending = placement.zeros(trainable)  # what is sent, and then the mean
-        self.samples = 0
+        self.samples = self.last_batch = 0  # the latter's samples
+        self.is_loaded = False  # from a checkpoint, so a step that it has missed may hold some of this work
         self.used: set[str] = set()  # parameters that had a gradient in those samples
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
         self._is_median = trainer.reduction != pb.REDUCTION_MEAN  # for buffers, which are never clipped
         self._offered = BufferContribution({}, {}, set(), set())
+        self._offered_sketch: Sequence[float] = ()
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
 
-    @abc.abstractmethod
+    @property
+    def held_samples(self) -> int:
+        """With any that it has offered, and that no step holds yet."""
+        return self.samples
+
     def add_batch(self, gradients: Named | None, samples: int) -> None:
         """`gradients` is None for a batch that was dropped."""
+        self.last_batch = samples
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -69,13 +79,14 @@ class Work(abc.ABC):
         self.replica.weights.adopt_edits()
 
     def contribution(self) -> Payload:
+        tensors = self._outgoing()
         self._offered = self.replica.buffers.contribute(self.expected_tables, is_median=self._is_median)
         self._outside.check(self._offered.changed)
-        return Payload(self.pending, self._offered.exact)
+        return Payload(tensors, self._offered.exact)
 
-    def payload(self, table_ids: Collection[int]) -> Payload:
-        """Room for the mean of a step with these tables."""
-        return Payload(self.pending, self.replica.buffers.room_for_means(table_ids))
+    def payload(self, step: int, table_ids: Collection[int]) -> Payload:
+        """Room for the mean of the step after this many, with these tables."""
+        return Payload(fragment_at(step, self.pending, self.fragments), self.replica.buffers.room_for_means(table_ids))
 
     def propose(self, payload: Payload, settings: Tree) -> pb.Step:
         """For the last `contribution`."""
@@ -83,24 +94,47 @@ class Work(abc.ABC):
         metadata = StepMetadata(settings, offered.counters, step_effects=replica.step_effects())
         if "groups" in settings:
             metadata = metadata._replace(group_digests=replica.inner.group_digests)
-        if replica.history.step % replica.steps_between_sketches == 0:
+        if replica.history.step % (replica.steps_between_sketches * self.fragments) == 0:
             metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen.sketch)
         unused = payload.bits_of(payload.everything.keys() - self.used - offered.changed)
-        return pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=sorted(offered.table_ids))
+        step = pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=sorted(offered.table_ids))
+        step.fragments, self._offered_sketch = self.fragments if self.fragments > 1 else 0, metadata.sketch
+        return step
+
+    def set_aside(self) -> None:  # noqa: B027
+        """Its last `contribution` is on its way."""
+
+    def pass_over(self) -> None:  # noqa: B027
+        """No trainer had anything to contribute."""
+
+    @contextmanager
+    def making_way(self, *, is_own: bool) -> Iterator[None]:
+        """Around writing a step's mean and applying it. An own step is one that holds the last `contribution`."""
+        if not is_own:
+            self.forget()
+        self.is_loaded = False
+        yield
+        self.samples, self.used = 0, set()
 
     def apply(self, step: CommittedStep, mean: Payload) -> bool:
-        """As `Replica.apply`, after which the work starts again from nothing."""
+        """As `Replica.apply`."""
         buffers, unchanged = self.replica.buffers, mean.names_in(step.plan.step.unused)
         if self.samples:
             buffers.require_integers_agree(mean.exact, self._offered.changed)
         self.expected_tables = {short_id(name) for name in mean.exact.keys() - unchanged} & set(step.plan.step.tables)
         self._frozen.compare(step.metadata.frozen, shared=buffers.baseline.learned)
-        self.samples, self.used = 0, set()
-        return self.replica.apply(step, mean)
+        return self.replica.apply(step, mean, self._offered_sketch)
 
     def forget(self) -> None:
-        self.samples, self.used = 0, set()
+        self.samples, self.used, self._offered_sketch, self.is_loaded = 0, set(), (), False
         self.replica.buffers.roll_back()
+
+    def show_shared(self) -> Callable[[], None]:
+        """Gives the model the run's weights and buffers. Returns the function that gives it its own again."""
+        buffers = self.replica.buffers
+        own = buffers.baseline.copies | plain_copy(buffers.own_work())
+        buffers.roll_back()
+        return lambda: buffers.write(own)
 
     def adopt(self, snapshot: Mapping[str, Any]) -> None:
         """Restores the replica. The work survives only at the start of a run, from the same weights to rounding."""
@@ -123,14 +157,23 @@ class Work(abc.ABC):
         }
 
     def save(self) -> Tree:
-        buffers, tensors = plain_copy(self.replica.buffers.own_work()), self._copy_tensors() if self.samples else {}
-        return {"samples": self.samples, "used": sorted(self.used), "buffers": buffers, "tensors": tensors}
+        buffers, used = plain_copy(self.replica.buffers.own_work()), sorted(self._held_names)
+        tensors = self._copy_tensors() if self.held_samples or used else {}
+        return {"samples": self.held_samples, "used": used, "buffers": buffers, "tensors": tensors}
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        self.samples, self.used = saved["samples"], set(saved["used"])
+        self.samples, self.used, self.is_loaded = saved["samples"], set(saved["used"]), True
         self.replica.buffers.write(saved["buffers"])
         if saved["tensors"]:
             self._load_tensors(saved["tensors"])
+
+    @property
+    def _held_names(self) -> set[str]:
+        return self.used
+
+    @abc.abstractmethod
+    def _outgoing(self) -> Named:
+        """The tensors to contribute."""
 
     @abc.abstractmethod
     def _copy_tensors(self) -> Named:

@@ -1,0 +1,128 @@
+"""The work of `DiLoCo`: the model moves away from the shared weights, and `pending` gets the difference to send."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from averager.compression.compressors.base import Named
+from averager.compression.crossing import pieces
+from averager.replica.documents import plain_copy
+from averager.replica.fragments import fragment_at
+from averager.replica.replica import Tree
+from averager.replica.updates import DilocoReplica
+from averager_client._optim.work.base import Work
+from averager_client._optim.work.carrying import Carrying, Sent
+
+
+class LocalSteps(Work):
+    replica_type = DilocoReplica
+    steps_locally = True
+    local_steps: int  # in which every fragment has its turn
+    batches = 0  # since the offer that the last outer step followed
+    _sent_batches: int | None = None  # those among them that a later offer holds
+
+    def has_batches_for(self, steps: int) -> bool:
+        """Whether that many more outer steps are due."""
+        step = self.replica.history.step + steps
+        later = self.batches - ((self._sent_batches or 0) if steps > 1 else 0)
+        return later >= self._local_steps_in(step) - self._local_steps_in(step - 1)
+
+    def add_batch(self, gradients: Named | None, samples: int) -> None:
+        super().add_batch(gradients, samples)
+        self.batches, inner = self.batches + 1, self.replica.inner
+        if gradients is not None:
+            inner.step(gradients)
+            self.samples += samples
+            self.used |= gradients.keys()
+        last = self._local_steps_in(self.replica.history.step + 1 + (self._sent_batches is not None))
+        inner.schedule.advance_to(min(inner.schedule.position + 1, last))
+
+    def pass_over(self) -> None:
+        self.batches, self._sent_batches = 0, None
+
+    @contextmanager
+    def making_way(self, *, is_own: bool) -> Iterator[None]:
+        with super().making_way(is_own=is_own):
+            yield
+        self.forget()
+
+    def forget(self) -> None:
+        super().forget()
+        if self.replica.history.step:  # at the start, the count goes on even if the weights were replaced
+            self.batches = 0
+        self._sent_batches = None
+        self.replica.weights.assign(self.replica.shared_weights)
+        self._keep_schedule_in_line()
+
+    def show_shared(self) -> Callable[[], None]:
+        own, show_own_buffers = self._copy_tensors(), super().show_shared()
+        self.replica.weights.assign(self.replica.shared_weights)
+
+        def show_own() -> None:
+            show_own_buffers()
+            self._load_tensors(own)
+
+        return show_own
+
+    def save(self) -> Tree:
+        return super().save() | {"batches": self.batches}
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        super().load(saved)
+        self.batches = saved.get("batches", 0)
+
+    def _local_steps_in(self, outer_steps: int) -> int:
+        return outer_steps * self.local_steps // self.fragments
+
+    def _keep_schedule_in_line(self) -> None:
+        self.replica.inner.schedule.advance_to(self._local_steps_in(self.replica.history.step))
+
+    def _outgoing(self) -> Named:
+        return self._write_changes(fragment_at(self.replica.history.step, self.pending, self.fragments))
+
+    def _write_changes(self, changes: Named) -> Named:
+        weights, shared = self.replica.weights, self.replica.shared_weights
+        if weights.has_masters:
+            values = weights.values
+            return {name: torch.sub(shared[name], values[name], out=change) for name, change in changes.items()}
+        # From the shared weights as the parameters have rounded them, since that error is nothing that was learnt.
+        parameters = {name: weights.parameters[name] for name in changes}
+        for name, parameter in parameters.items():
+            for change, piece in pieces(changes[name], shared[name]):
+                change.copy_(piece.to(parameter.dtype))
+        for change, piece in weights.placement.side_by_side(changes, parameters):
+            change.sub_(piece)
+        return changes
+
+    def _copy_tensors(self) -> Named:
+        weights = self.replica.weights
+        if weights.placement.is_offloaded:
+            return weights.placement.copies(weights.values)
+        return {name: plain_copy(weight) for name, weight in weights.values.items()}
+
+    def _load_tensors(self, tensors: Named) -> None:
+        self.replica.weights.assign(tensors)
+
+
+class StreamedSteps(Carrying, LocalSteps):
+    """After a step its fragment is the new shared weights, plus what this trainer has learnt that the step lacks."""
+
+    def set_aside(self) -> None:
+        super().set_aside()
+        self._sent_batches = self.batches
+
+    def _take_back(self, sent: Sent) -> None:
+        self.samples, self.used = self.samples + sent.samples, self.used | sent.used
+
+    @contextmanager
+    def _carrying(self, is_counted: bool) -> Iterator[None]:
+        shared = fragment_at(self.replica.history.step, self.replica.shared_weights, self.fragments)
+        rest = self._write_changes({name: torch.empty_like(weight) for name, weight in shared.items()})
+        for name in rest if is_counted else ():
+            rest[name].sub_(self.pending[name])
+        yield
+        self.replica.weights.assign({name: torch.sub(shared[name], part, out=part) for name, part in rest.items()})
+        self.batches, self._sent_batches = 0 if self._sent_batches is None else self.batches - self._sent_batches, None
+        self._keep_schedule_in_line()
