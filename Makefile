@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test simulate fuzz lint proto bench bench-scale bench-robustness bench-quality bench-training
-.PHONY: bench-keeper chaos conformance test-examples compose-test check-install check-manifests
+.PHONY: bench-keeper bench-home chaos conformance test-examples compose-test check-install check-manifests
 
 demo: .venv/installed
 	$(BIN)/python -m averager_client.demo
@@ -51,6 +51,11 @@ bench-training: .venv-bench/installed
 # Needs root, 18 GB of memory and 30 GB of disk. For less than everything: make bench-keeper ARGS="--rows dense"
 bench-keeper: .venv/installed-dev
 	$(BIN)/python -m benchmarks.keeper $(ARGS)
+
+# Needs root and 16 GB of memory. For less: make bench-home STUDIES=busy ARGS="topk powersgd-overlap"
+STUDIES ?= encoding busy losses curves
+bench-home: .venv-bench/installed
+	for study in $(STUDIES); do .venv-bench/bin/python -m benchmarks.home $$study $(ARGS) || exit; done
 
 # Downloads distilgpt2.
 test-examples: .venv-examples/installed

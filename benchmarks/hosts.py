@@ -75,11 +75,15 @@ class Host:
     def bytes_received(self) -> int:
         return self._counter("rx")
 
-    def shape(self, mbit: float | None) -> None:
-        """Limit the link to `mbit` Mbit/s each way, or lift the limit with None."""
-        queue = "pfifo limit 1000" if mbit is None else _token_bucket(mbit)
-        _run(f"tc -n {self._namespace} qdisc replace dev eth0 root {queue}")
-        _run(f"tc -n {self._switch} qdisc replace dev {self._port} root {queue}")
+    def shape(self, mbit: float | None, *, down_mbit: float | None = None) -> None:
+        """Limit the link to `mbit` Mbit/s each way unless `down_mbit` is given, or lift the limit with None."""
+        up, down = ("pfifo limit 1000" if rate is None else _token_bucket(rate) for rate in (mbit, down_mbit or mbit))
+        _run(f"tc -n {self._namespace} qdisc replace dev eth0 root {up}")
+        _run(f"tc -n {self._switch} qdisc replace dev {self._port} root {down}")
+
+    def send_single_packets(self) -> None:
+        """The kernel otherwise passes many as one, which saves it headers and acknowledgements that a real link has."""
+        _run(f"ip -n {self._namespace} link set eth0 gso_max_segs 1")
 
     def cut(self) -> None:
         """Lose every packet to and from this host. Nobody gets a reset or an error."""

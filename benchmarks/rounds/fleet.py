@@ -70,7 +70,7 @@ def fleet_for(system: str, row: Row) -> Iterator[Fleet]:
             if mbit:
                 host.shape(mbit)
         if row.helper_mbit:
-            stack.enter_context(_helper(hosts[-1], hosts[0], secret, environment))
+            stack.enter_context(helper(hosts[-1], hosts[0], secret, environment))
         hosts = hosts[: len(row.links)]
         fleet = Fleet(hosts, [stack.enter_context(_trainer(host, scratch, environment)) for host in hosts])
         try:
@@ -85,7 +85,7 @@ def fleet_for(system: str, row: Row) -> Iterator[Fleet]:
 
 
 @contextlib.contextmanager
-def _helper(host: Host, first: Host, secret: str, environment: dict[str, str]) -> Iterator[None]:
+def helper(host: Host, first: Host, secret: str, environment: dict[str, str]) -> Iterator[None]:
     options = ["--listen", f"{host.ip}:{PORT}", "--join", f"{first.ip}:{PORT}"]
     with subprocess.Popen(
         [*host.prefix, sys.executable, "-m", "averager", "serve", *options],

@@ -101,11 +101,11 @@ def launch(module: str, system: str, mbit: float | None) -> Iterator[Fleet]:
         for index, host in enumerate(hosts):
             host.shape(mbit)
             board.post(f"seat-{index}", Seat(system, index, ips, mbit, secret, board))
-        yield Fleet(board, [stack.enter_context(_process(h, module, board, i)) for i, h in enumerate(hosts)])
+        yield Fleet(board, [stack.enter_context(seat_process(h, module, board, i)) for i, h in enumerate(hosts)])
 
 
 @contextlib.contextmanager
-def _process(host: Host, module: str, board: Board, index: int) -> Iterator[subprocess.Popen[bytes]]:
+def seat_process(host: Host, module: str, board: Board, index: int) -> Iterator[subprocess.Popen[bytes]]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AVERAGER_")}
     with (board.directory / "log").open("a") as log:
         process = subprocess.Popen(

@@ -36,10 +36,10 @@ class Recorder:
             self._board.post(f"checkpoint-{next(self._numbers)}", Checkpoint(cost, weights))
 
     def _bytes_sent(self) -> float:
-        return statistics.mean(map(_bytes_sent_by_host_of, self._pids))
+        return statistics.mean(map(bytes_sent_by_host_of, self._pids))
 
 
-def _bytes_sent_by_host_of(pid: int) -> int:
+def bytes_sent_by_host_of(pid: int) -> int:
     """The interface's own counter. `Host.bytes_sent` starts a process, which is too slow for a training loop."""
     counters = Path(f"/proc/{pid}/net/dev").read_text().partition("eth0:")[2].split()
     return int(counters[8])

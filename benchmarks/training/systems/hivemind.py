@@ -54,7 +54,7 @@ def _averaging_gradients(seat: Seat, recipe: Recipe, averager: Callable[..., Gra
         target_batch_size=TRAINERS * BATCH_SIZE,
         scheduler=recipe.scheduler,
         grad_compression=Float16Compression(),
-        grad_averager_factory=partial(averager, **_group(seat)),
+        grad_averager_factory=partial(averager, **full_group(seat)),
         average_state_every=NEVER,  # by default all weights are averaged too, at every step
     )
 
@@ -69,26 +69,30 @@ def _averaging_gradients(seat: Seat, recipe: Recipe, averager: Callable[..., Gra
 
 def _optimizer(seat: Seat, recipe: Recipe, **mode: Any) -> hivemind.Optimizer:
     optimizer = hivemind.Optimizer(
-        dht=_join_dht(seat),
+        dht=join_dht(seat),
         run_id="benchmark",
         optimizer=recipe.inner,
         batch_size_per_step=BATCH_SIZE,
         matchmaking_time=5,
-        averager_opts=_group(seat),
+        averager_opts=full_group(seat),
         **mode,
     )
-    # A peer shows only once it has reported a sample, and one that sees no others steps alone.
+    return once_all_are_there(optimizer)
+
+
+def once_all_are_there(optimizer: hivemind.Optimizer) -> hivemind.Optimizer:
+    """A peer shows only once it has reported a sample, and one that sees no others steps alone."""
     optimizer.tracker.report_local_progress(local_epoch=0, samples_accumulated=1)
     wait_until(lambda: optimizer.tracker.global_progress.num_peers == TRAINERS)
     return optimizer
 
 
-def _group(seat: Seat) -> dict[str, Any]:
+def full_group(seat: Seat) -> dict[str, Any]:
     """A full group starts at once. Any other waits out the matchmaking time."""
     return {"target_group_size": TRAINERS, "bandwidth": seat.mbit}
 
 
-def _join_dht(seat: Seat) -> hivemind.DHT:
+def join_dht(seat: Seat) -> hivemind.DHT:
     P2P._UNIX_SOCKET_PREFIX = f"/unix{seat.board.directory}/"  # else it leaves sockets behind in /tmp
     dht = hivemind.DHT(
         initial_peers=[seat.board.read("first-peer")] if seat.index else None,
