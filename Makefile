@@ -72,7 +72,7 @@ bench-quality: .venv/installed-dev
 	$(BIN)/python $(PIP) matplotlib
 	$(BIN)/python -m benchmarks.quality $(ARGS)
 
-# Needs root, and twenty minutes. For less: make chaos ARGS="--storms kept --minutes 2"
+# Needs root, and half an hour. For less: make chaos ARGS="--storms kept --minutes 2"
 chaos: .venv/installed-dev
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 

@@ -4,6 +4,7 @@ Exits with 1 if any result was wrong, or any process printed a traceback.
 """
 
 import argparse
+import functools
 import sys
 import tempfile
 from pathlib import Path
@@ -12,13 +13,18 @@ from benchmarks import hosts
 from benchmarks.chaos import report, storm
 from benchmarks.chaos.kept import report as kept_report
 from benchmarks.chaos.kept import storm as kept_storm
+from benchmarks.chaos.kept import trainer
 
-STORMS = {"rounds": (storm.run, report.report), "kept": (kept_storm.run, kept_report.report)}
+STORMS = {
+    "rounds": (storm.run, report.report),
+    "kept": (functools.partial(kept_storm.run, train=trainer.train), kept_report.report),
+    "streaming": (functools.partial(kept_storm.run, train=trainer.stream), kept_report.report),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("--storms", nargs="+", choices=STORMS, default=list(STORMS), help="default: both")
+    parser.add_argument("--storms", nargs="+", choices=STORMS, default=list(STORMS), help="default: all")
     parser.add_argument("--minutes", type=float, default=10, help="for how long each storm lasts (default: 10)")
     parser.add_argument("--seed", type=int, default=0, help="chooses the faults (default: 0)")
     arguments = parser.parse_args()

@@ -164,7 +164,7 @@ def test_what_is_not_sent_stays_in_the_error_buffer(setting, memory):
 
 
 def test_what_the_reducer_cuts_stays_with_its_sender():
-    contributions = [{"w": noise(TILE, seed=seed).to(hardware.device)} for seed in range(8)]
+    contributions = [{"w": noise(TILE, seed=seed).to(hardware.device)} for seed in range(16)]
     senders = [Sender("topk:3%", tensors) for tensors in contributions]
     chunks, result = one_round(senders, contributions)
     sent, is_kept, own = decode(chunks[0]), result["w"].cpu() != 0, contributions[0]["w"].cpu()

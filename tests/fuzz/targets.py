@@ -16,8 +16,17 @@ from averager.security.invites import read_invite, write_invite
 from averager.transport.frames import pack, unpack
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.peer_pb2 import Upload
-from averager.v1.tensor_pb2 import DTYPE_BFLOAT16, DTYPE_FLOAT16, DTYPE_FLOAT32, DTYPE_INT8, ManifestPage, TensorSpec
+from averager.v1.tensor_pb2 import (
+    DTYPE_FLOAT16,
+    DTYPE_FLOAT32,
+    DTYPE_INT8,
+    DTYPE_TOPK_3,
+    DTYPE_TOPK_12,
+    ManifestPage,
+    TensorSpec,
+)
 from averager.wire.checks import check_notice, check_order, parse
+from averager.wire.formats import FORMATS
 from averager.wire.manifests import ManifestBuilder, digest_of, first_difference
 from averager.wire.step_metadata import StepMetadata, with_metadata_chosen
 from tests.support import SECRET, noise
@@ -29,6 +38,15 @@ def chunk(data):
     expected = Upload.FromString(data).chunk
     assert found == Encoded(expected.offset, expected.dtype, expected.values, expected.scales)
     assert decode(found).isfinite().all()
+
+
+def sparse_tiles(data):
+    """With sizes that fit, so that the positions are reached. What passes must be one value for each position."""
+    format = FORMATS[DTYPE_TOPK_12 if len(data) > 300 else DTYPE_TOPK_3]
+    tiles = len(data) // format.value_bytes
+    magnitudes = torch.ones(2 * tiles).numpy().tobytes()
+    values = decode(Encoded.checked(0, format.dtype, data[: tiles * format.value_bytes], magnitudes))
+    assert decode(encode(values, format.dtype)).equal(values)
 
 
 def manifest(data):
@@ -96,14 +114,13 @@ _REPORT = pb.Report(
     trainers=[pb.Trainer(id="t", min_trainers=2)], offers=[pb.Offer(trainer="t", values=256, wire_dtype=DTYPE_INT8)]
 )
 _TREE = {"weights": {"w": torch.ones(2, 3)}, "id": b"id", "groups": [(1.5, None, "text")]}
+_SPARSE = torch.cat([noise(4096), torch.eye(64).flatten()])  # a full tile, and one with room to spare
 _TOKEN = write_invite(Authority(SECRET).invite("ada"))
 
 # Sound inputs to start from.
 EXAMPLES = {
-    chunk: [
-        pack(Upload(), encode(noise(256), dtype))
-        for dtype in (DTYPE_FLOAT32, DTYPE_FLOAT16, DTYPE_BFLOAT16, DTYPE_INT8)
-    ],
+    chunk: [pack(Upload(), encode(noise(format.tile), dtype)) for dtype, format in FORMATS.items()],
+    sparse_tiles: [bytes(encode(_SPARSE, DTYPE_TOPK_3).values), bytes(encode(_SPARSE[:4096], DTYPE_TOPK_12).values)],
     manifest: [ManifestPage(digest=b"digest", tensors=[_SPEC, _SPEC], last=True).SerializeToString()],
     notice: [pb.Notice(hello=pb.Hello(peer=_PEER, plans=[_PLAN], report=_REPORT)).SerializeToString()],
     order: [

@@ -28,7 +28,7 @@ from tests.keeper.scenes import (
 )
 from tests.support import wait_until
 
-CODECS = "fp32", "fp16", "bf16", "int8", "powersgd:2"
+CODECS = "fp32", "fp16", "bf16", "int8", "int4", "topk:3%", "powersgd:2"
 
 
 def normed_mlp(seed):

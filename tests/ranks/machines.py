@@ -44,7 +44,7 @@ class Machine:
 
     def weights(self):
         """They must be equal on all ranks."""
-        first, *others = self.call(_whole_state)
+        first, *others = self.call(whole_state)
         for other in others:
             torch.testing.assert_close(other, first, rtol=0, atol=0)
         return first
@@ -89,7 +89,7 @@ def _shard(model, group):
     return fully_shard(model, mesh=mesh)
 
 
-def _whole_state(here):
+def whole_state(here):
     return {name: t.full_tensor() if is_sharded(t) else t for name, t in here.bare.state_dict().items()}
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.releases.processes import WorkerError
 from tests.releases.sides import assert_identical, leader_of, peer_of
 from tests.releases.trainer import BATCH_SIZE, Warnings, make_model
-from tests.support import together
+from tests.support import together, wait_until
 
 KINDS = ["SwarmOptimizer", "DiLoCo"]
 SHARED = ["model", "step", "samples", "scheduled", "lr"]
@@ -164,3 +164,33 @@ def test_all_apply_the_longest_standing_trainers_outer_learning_rate(leading, pa
         trainer.build("DiLoCo", data_seed=place, batch_size=(1 + place) * BATCH_SIZE, outer_lr=rate)
     expected = train(start_run([old, old], "DiLoCo", outer_lr=0.3), 1)[0]
     assert_moved_alike(train(trainers, 1)[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_trainer_with_overlap_shares_a_run_with_the_release(old, new, kind):
+    veteran = old.trainer()
+    overlapping = new.trainer(join=veteran.address())
+    veteran.build(kind)
+    overlapping.build(kind, data_seed=1, overlap=True)
+    together(*(functools.partial(trainer.train_on, range(6)) for trainer in (veteran, overlapping)))
+    states = overlapping.sync(), veteran.sync()
+    assert states[0]["step"] == (2 if kind == "DiLoCo" else 6)
+    assert_same_replica(*states)
+
+
+@pytest.mark.parametrize(
+    ("compression", "fragments", "feature"),
+    [("int4", 1, "codec int4"), ("topk:3%", 1, "codec topk:3%"), ("fp32", 2, "fragments")],
+)
+@pytest.mark.parametrize("role", ["leader", "fellow"])
+def test_a_trainer_is_told_who_lacks_what_it_needs(old, new, role, compression, fragments, feature):
+    server = (old if role == "leader" else new).server()
+    if role == "fellow":
+        fellow = old.trainer(join=server.address)
+        wait_until(lambda: fellow.status()["runs"], "the fellow has joined")
+    trainer = new.trainer(join=server.address, compression=compression, min_trainers=1)
+    trainer.build("DiLoCo", fragments=fragments)
+    with pytest.raises(
+        WorkerError, match=f"PeerError: .*the feature '{feature}', which (peer|trainer) '{old.code.name}"
+    ):
+        trainer.train_until(1)

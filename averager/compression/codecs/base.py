@@ -13,7 +13,7 @@ from averager.wire.vector import BLOCK
 Bytes = bytes | memoryview
 
 LARGEST_VALUE = torch.finfo(torch.bfloat16).max  # anything larger rounds to infinity in some codec
-_LARGEST_SUM = LARGEST_VALUE + 2.0**112  # with a sum's rounding
+LARGEST_SUM = LARGEST_VALUE + 2.0**112  # with a sum's rounding
 
 
 class Codec:
@@ -83,7 +83,7 @@ class ScaledCodec(Codec, abc.ABC):
         if np.abs(factors := np.frombuffer(scales, "<f4")).max() <= LARGEST_VALUE / 2**16:
             return True  # no product can overflow
         out = torch.empty(len(factors) * BLOCK, dtype=torch.float32, device="cpu")
-        return float(self.decode(data, scales, out).abs().max()) <= _LARGEST_SUM
+        return float(self.decode(data, scales, out).abs().max()) <= LARGEST_SUM
 
 
 def to_bytes(tensor: torch.Tensor) -> memoryview:

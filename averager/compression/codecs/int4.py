@@ -26,9 +26,8 @@ class Int4(ScaledCodec):
         """
         scaled, scales = self.scaled(values)
         lots = (scaled.view(torch.int32) & 2**_LOTTERY_BITS - 1).float().add_(0.5).div_(2**_LOTTERY_BITS)
-        sizes = scaled.abs()
-        rounded = torch.where(sizes < 0.5, (lots < sizes).float(), sizes.round())
-        return _packed(rounded.copysign_(scaled)), to_bytes(scales)
+        wins = lots.lt_(scaled.abs()).copysign_(scaled)
+        return _packed(torch.where(scaled.round_() == 0, wins, scaled, out=scaled)), to_bytes(scales)
 
     def decode(self, data: Bytes, scales: Bytes, out: torch.Tensor) -> torch.Tensor:
         pairs = to_device(view_as(data, torch.int8), out.device)

@@ -14,16 +14,13 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from averager.compression.codecs.base import LARGEST_VALUE, Bytes, Codec
+from averager.compression.codecs.base import LARGEST_SUM, Bytes, Codec
 from averager.compression.devices import to_device, to_host
 from averager.wire.formats import Format
 
 Array = npt.NDArray[Any]
 
-# A key is a value's magnitude without its last bits, then its place from the tile's end, and then its sign.
-# No two keys of a tile are equal, so ties go to the earlier value, whatever picks the largest.
-_MAGNITUDE_BITS = 0x7FFFE000
-_SPLITTING_ROUNDS = 3
+_SPLITTING_ROUNDS = 2
 
 
 class Topk(Codec):
@@ -34,11 +31,10 @@ class Topk(Codec):
         self._bitmap_bits = format.kept + (format.tile >> self._low_bits)
 
     def encode(self, values: torch.Tensor) -> tuple[Bytes, Bytes]:
-        keys = self._largest_keys(values)
-        sizes = (keys & _MAGNITUDE_BITS).view(np.float32)
-        is_large, magnitudes = _split_in_two(sizes)
-        positions = np.where(sizes > 0, self._tile - 1 - (keys >> 1 & self._tile - 1), self._tile)
-        entries = np.sort(positions << 2 | is_large << 1 | keys & 1)  # by position, with the zeros last
+        positions, kept = self._largest(values.view(-1, self._tile))
+        is_large, magnitudes = _split_in_two(np.abs(kept, dtype=np.float64))
+        # By position, with the zeros last.
+        entries = np.sort(np.where(kept != 0, positions, self._tile) << 2 | is_large.view(np.uint8) << 1 | (kept < 0))
         return self._packed(entries >> 2, entries & 3).data, magnitudes.view(np.uint8).ravel().data
 
     def decode(self, data: Bytes, scales: Bytes, out: torch.Tensor) -> torch.Tensor:
@@ -61,18 +57,29 @@ class Topk(Codec):
         )
 
     def is_finite(self, data: Bytes, scales: Bytes) -> bool:
-        return bool(np.abs(np.frombuffer(scales, "<f4")).max() <= LARGEST_VALUE)
+        return bool(np.abs(np.frombuffer(scales, "<f4")).max() <= LARGEST_SUM)
 
-    def _largest_keys(self, values: torch.Tensor) -> Array:
-        bits = values.view(torch.int32).view(-1, self._tile)
-        keys = (bits & _MAGNITUDE_BITS).bitwise_or_(_places(self._tile, values.device)).sub_(bits >> 31)
+    def _largest(self, tiles: torch.Tensor) -> tuple[Array, Array]:
+        """The positions and the values to keep, from the smallest on.
+
+        A value's key is its magnitude, with its place from the tile's end in the last bits. No two keys are equal,
+        so ties go to the earlier value, whatever picks the largest.
+        """
+        bits, last = tiles.view(torch.int32), self._tile - 1
+        keys = (bits & 2**31 - self._tile).bitwise_or_(_places(self._tile, tiles.device))
         if keys.is_cpu:  # NumPy is several times faster there
-            return np.sort(np.partition(keys.numpy(), -self._kept)[:, -self._kept :])
-        return np.sort(to_host(keys.topk(self._kept, sorted=False).values).numpy())
+            keys.numpy().partition(-self._kept)
+            largest = torch.from_numpy(np.sort(keys.numpy()[:, -self._kept :]))
+        else:
+            largest = keys.topk(self._kept).values.flip(1)
+        places = last - (largest & last)
+        positions, kept = to_host(torch.stack([places, bits.gather(1, places.long())])).numpy()
+        return positions, kept.view(np.float32)
 
     def _packed(self, positions: Array, levels: Array) -> Array:
         is_entry, bitmaps = positions < self._tile, np.zeros((len(positions), self._bitmap_bits), bool)
-        np.put_along_axis(bitmaps, (positions >> self._low_bits) + np.arange(self._kept), is_entry, axis=1)
+        slots = np.arange(0, bitmaps.size, self._bitmap_bits)[:, None] + np.arange(self._kept)
+        bitmaps.ravel()[slots + (positions >> self._low_bits)] = is_entry
         codes = ((positions & 2**self._low_bits - 1 | levels << self._low_bits) * is_entry).astype(np.uint8)
         planes = [(codes >> bit & 1).view(bool) for bit in range(self._low_bits + 2)]
         return np.packbits(np.concatenate([bitmaps, *planes], axis=1), bitorder="little")
@@ -102,17 +109,16 @@ class Topk(Codec):
 
 @functools.cache
 def _places(tile: int, device: torch.device) -> torch.Tensor:
-    return 2 * torch.arange(tile - 1, -1, -1, dtype=torch.int32, device=device)
+    return torch.arange(tile - 1, -1, -1, dtype=torch.int32, device=device)
 
 
 def _split_in_two(sizes: Array) -> tuple[Array, Array]:
     """Two-means of each row, without its zeros. Returns which sizes take the larger magnitude, and both magnitudes."""
-    sizes = sizes.astype(np.float64)
     count, total = np.count_nonzero(sizes, axis=1), sizes.sum(axis=1)
     small = large = total / np.maximum(count, 1)
     for _ in range(_SPLITTING_ROUNDS):
         is_large = sizes > (small + large)[:, None] / 2
-        large_count, large_total = np.count_nonzero(is_large, axis=1), (sizes * is_large).sum(axis=1)
+        large_count, large_total = is_large.sum(axis=1), np.einsum("ij,ij->i", sizes, is_large)
         small = (total - large_total) / np.maximum(count - large_count, 1)
         large = np.where(large_count, large_total / np.maximum(large_count, 1), small)
     return is_large, np.stack([small, large], axis=1).astype("<f4")

@@ -32,7 +32,8 @@ class Record:
     @functools.cached_property
     def violations(self) -> list[str]:
         stalls = [f"the run did not recover from: {f.kind}" for f in self.faults if f.recovered_at == float("inf")]
-        return [*self._wrong_restarts(), *self._steps_back(), *stalls, *self._wrong_states()]
+        states = self._unequal_states() if self.sightings[0].history else self._wrong_states()
+        return [*self._wrong_restarts(), *self._steps_back(), *stalls, *states]
 
     def last_step_before(self, moment: float) -> int:
         return max((seen.step for seen in self.sightings if seen.at < moment), default=0)
@@ -45,6 +46,15 @@ class Record:
         for seen in self.sightings:
             if seen.digest != truth[seen.step]:
                 yield f"{seen.name}, with seed {seen.seed}, held another state at step {seen.step} than the true one"
+
+    def _unequal_states(self) -> Iterator[str]:
+        """Every batch is one sample, and comes after a sighting."""
+        digests: dict[str, str] = {}
+        for batches, seen in enumerate(self.sightings):
+            if digests.setdefault(seen.history, seen.digest) != seen.digest:
+                yield f"{seen.name}, with seed {seen.seed}, held other weights at step {seen.step} than another"
+            if seen.samples > batches:
+                yield f"step {seen.step} has counted {seen.samples} batches, where {batches} had been computed"
 
     def _wrong_restarts(self) -> Iterator[str]:
         for fault in self.blackouts:

@@ -23,7 +23,7 @@ def _summary(record: Record) -> str:
     lost = [max(record.last_step_before(fault.healed_at) - fault.saved_step, 0) for fault in record.blackouts]
     figures = {
         "Steps of the run": max(seen.step for seen in record.sightings),
-        "States that were checked against plain AdamW": len(record.sightings),
+        "States that were checked": len(record.sightings),
         "Broken guarantees": len(record.violations),
         "Times that every trainer was dead": len(lost),
         "Steps that no keeper had saved then, in all and at most": f"{sum(lost)}, {max(lost, default=0)}",

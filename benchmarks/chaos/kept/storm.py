@@ -5,7 +5,7 @@ import math
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.chaos.kept.record import Fault, Record
@@ -30,9 +30,9 @@ _CALM_S = 1, 4
 _LOOK_EVERY_S = 0.25
 
 
-def run(seconds: float, seed: int, logs: Path) -> Record:
+def run(seconds: float, seed: int, logs: Path, train: Callable[..., None]) -> Record:
     chance, faults = random.Random(seed), []
-    with network(len(KEEPERS + TRAINERS)) as hosts, contextlib.closing(Swarm(hosts, logs)) as swarm:
+    with network(len(KEEPERS + TRAINERS)) as hosts, contextlib.closing(Swarm(hosts, logs, train)) as swarm:
         for host in hosts:
             host.shape(LINK_MBIT)
         swarm.start(KEEPERS + TRAINERS)

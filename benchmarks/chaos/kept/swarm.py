@@ -3,11 +3,12 @@
 import itertools
 import secrets
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 from averager import cli
 from benchmarks.chaos.kept.recipe import FOUNDERS_SEED
-from benchmarks.chaos.kept.trainer import Sighting, read_sightings, train
+from benchmarks.chaos.kept.trainer import Sighting, read_sightings
 from benchmarks.chaos.processes import Place, Process, until
 from benchmarks.hosts import Host
 from benchmarks.keeper.folder import Folder
@@ -17,7 +18,8 @@ TRAINERS = "ada", "bob", "cy"
 
 
 class Swarm:
-    def __init__(self, hosts: list[Host], logs: Path) -> None:
+    def __init__(self, hosts: list[Host], logs: Path, train: Callable[..., None]) -> None:
+        self._train = train
         self.hosts = dict(zip(KEEPERS + TRAINERS, hosts, strict=True))
         self.processes: dict[str, Process] = {}
         self._logs, self._secret = logs, secrets.token_hex(24)
@@ -42,7 +44,7 @@ class Swarm:
                 self._start_keeper(place, name)
             else:
                 options = {"join": self._join}
-                self.processes[name] = Process(place, train, name, next(self._seeds), self._sightings, options)
+                self.processes[name] = Process(place, self._train, name, next(self._seeds), self._sightings, options)
 
     def kill(self, names: tuple[str, ...]) -> None:
         for name in names:  # first, so that none outlives the others by the time that a death takes
