@@ -55,6 +55,7 @@ def test_so_it_does_with_a_server_and_a_clipped_reduction(any_swarm, kind):
 @each_kind_of_codec
 @each_wrapper(local_steps=1)
 def test_so_it_does_on_mps_where_every_copy_waits(swarm, kind, compression):
+    most = 14 if compression == "topk:3%" else 53  # that fit in one chunk, since top-k pads each tensor to a tile
     with second_device.as_strict_as_mps():
-        one, many = (waits_in_a_step(swarm, layers, kind, compression=compression) for layers in (1, 53))
+        one, many = (waits_in_a_step(swarm, layers, kind, compression=compression) for layers in (1, most))
     assert one == many <= 2 * A_FEW

@@ -75,7 +75,8 @@ def test_strangers_go_on_from_what_the_keeper_has_applied(swarm, tmp_path, caplo
     train(strangers, 2, first=12)
     assert_identical(*strangers)
     wait_until_kept(server, 14)
-    assert warnings_in(caplog) == []
+    advice = "Top-k is made for DiLoCo's changes, and learns poorly from gradients. Try int4 or PowerSGD."
+    assert warnings_in(caplog) == ([advice] * 4 if (kind, compression) == ("swarm", "topk:3%") else [])
 
 
 def muon_with_adamw(parameters):

@@ -22,6 +22,8 @@ from averager.wire import pb
 from averager.wire.formats import Format
 from averager.wire.vector import LARGEST_CHUNK, chunk_ranges
 
+_VALUES_ON_DEVICE = 16 * LARGEST_CHUNK  # are encoded at once, since the host waits for each such piece
+
 
 class ErrorFeedback(Dense):
     """For a contribution that has weight. It encodes all of S at once, since that is small."""
@@ -39,12 +41,12 @@ class ErrorFeedback(Dense):
         self._errors = {n: known[n] if n in known else _zeros_like(t) for n, t in self._payload.tensors.items()}
         values, errors = self._vector_of(self._payload), TensorVector(self._errors.values(), self._tile)
         sent = EncodedVector(0, len(values), self._format.dtype, len(errors), Budget())
-        self._sent = [
+        at_once = LARGEST_CHUNK if all(error.is_cpu for error in self._errors.values()) else _VALUES_ON_DEVICE
+        for start, stop in chunk_ranges(0, len(errors), at_once, len(errors)):
             sent.put(encode(self._corrected(values, errors, start, stop), self._format.dtype, start))
-            for start, stop in chunk_ranges(0, len(errors), LARGEST_CHUNK, len(errors))
-        ]
         for start, stop in chunk_ranges(len(errors), len(values), LARGEST_CHUNK, 0):
             sent.put(values.encode(start, stop, pb.DTYPE_FLOAT32))
+        self._sent = [chunk for chunk in sent.chunks() if chunk.offset < len(errors)]
         return sent
 
     def correction(self) -> Callable[[], None] | None:
