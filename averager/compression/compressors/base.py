@@ -49,6 +49,7 @@ class CompressorState:
     weight: float = 1.0  # of the last contribution
     errors: dict[str, torch.Tensor] = field(default_factory=dict)  # what has not been sent yet
     bases: dict[str, torch.Tensor] = field(default_factory=dict)  # where the next factorisation starts, on the host
+    earlier_weights: dict[str, float] = field(default_factory=dict)  # of the tensors that the last one did not carry
 
     def move_errors_to(self, tensors: Named) -> None:
         self.errors.update({n: self.errors[n].to(tensor.device) for n, tensor in tensors.items() if n in self.errors})

@@ -92,6 +92,8 @@ class PowerSgd(Compressor):
             state.errors.update(self._first_errors)
             for name, u in _beside(self._payload.tensors, self._u).items():
                 self._keep_residual(name, u, shrink, applied=name not in unapplied)
+            others = state.errors.keys() - self._matrices.keys()
+            state.earlier_weights = {name: state.earlier_weights.get(name, state.weight) for name in others}
             state.weight = self._weight
         self._payload = Payload({})  # which may hold large copies
         return state
@@ -161,20 +163,20 @@ class PowerSgd(Compressor):
             if error is None:
                 matrix.view(gradient.shape).copy_(gradient)
             else:
-                self._add_error(gradient, error, out=matrix)
+                self._add_error(name, gradient, error, out=matrix)
         return corrected
 
     def _keep_residual(self, name: str, u: torch.Tensor, shrink: float, *, applied: bool) -> None:
         for error_rows, gradient_rows, u_rows in _bands(self._state.errors[name], self._payload.tensors[name], u):
-            self._add_error(gradient_rows, error_rows, out=error_rows)
+            self._add_error(name, gradient_rows, error_rows, out=error_rows)
             if applied:
                 error_rows.addmm_(u_rows, self._own_q[name].T, alpha=-1)
             if shrink < 1:
                 error_rows.mul_(shrink)
             error_rows.clamp_(-LARGEST_ERROR, LARGEST_ERROR)
 
-    def _add_error(self, gradient: torch.Tensor, error: torch.Tensor, *, out: torch.Tensor) -> None:
-        ratio = self._state.weight / self._weight
+    def _add_error(self, name: str, gradient: torch.Tensor, error: torch.Tensor, *, out: torch.Tensor) -> None:
+        ratio = self._state.earlier_weights.get(name, self._state.weight) / self._weight
         torch.add(gradient.float(), error.view(gradient.shape), alpha=ratio, out=out.view(gradient.shape))
 
     def _workspace(self, batch: Sequence[str]) -> torch.Tensor:

@@ -128,9 +128,9 @@ class Buffers:
         """Forgets what this trainer's own batches have done since the last step."""
         self.write(self.baseline.copies)
 
-    def roll_back_poisoned(self) -> None:
-        """After a batch with NaN. Other changes stay, since the script may have made them on purpose."""
-        live, copies = self.current(), self.baseline.copies
+    def roll_back_poisoned(self, sent: Named) -> None:
+        """To what a step in flight holds, or else the last. The script may have made other changes on purpose."""
+        live, copies = self.current(), self.baseline.copies | dict(sent)
         floats = [name for name in self.baseline.changed_copies(live) if live[name].is_floating_point()]
         poisoned = names_where({name: ~live[name].isfinite().all() for name in floats})
         counters = [name for name, buffer in live.items() if self._slots.is_counter(name, buffer)]

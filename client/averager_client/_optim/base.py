@@ -101,7 +101,7 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
 
     @torch.inference_mode(False)  # it is often called while evaluating, and inference tensors cannot be updated
     def sync(self) -> None:
-        """Waits for any step in flight, and catches up with the run, without contributing more."""
+        """Waits for a step in flight that others have joined, and catches up with the run. It contributes no more."""
         self._delegate("sync()", self._life.sync)
 
     @torch.inference_mode(False)
@@ -120,7 +120,8 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
     def shared_weights(self) -> Iterator[None]:
         """Inside, the model holds the run's weights and buffers as of `swarm_step`: evaluate or export it there.
 
-        It waits for nobody, and also works after the Averager has closed.
+        It waits for nobody, and also works after the Averager has closed. A model's `state_dict()` shares its memory,
+        so save or clone that inside the block.
         """
         self._count_shared_block(+1)
         try:
@@ -196,5 +197,5 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
                 self._delegate("close()", wind_up)
         if team.is_sharded:
             life.call_off()
-        wind_up()
+        wind_up()  # whatever the ranks could not do together
         life.hand_over()

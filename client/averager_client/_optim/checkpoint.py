@@ -8,7 +8,6 @@ from averager.errors import ConfigError, MismatchError
 from averager.replica.documents import plain_copy
 from averager.replica.replica import Tree
 from averager.wire.history import origin_of, revised
-from averager.wire.manifests import require_same_model
 from averager_client._optim.state.names import with_plain_names
 from averager_client._optim.work import Work
 from averager_client._rounds.checkpoint import load_states, reading, require_format, save_states
@@ -68,11 +67,9 @@ class Checkpoint:
             self.shapes = shapes_of(self._shared["weights"])
 
     def check(self, work: Work) -> None:
-        own = self._own
         with reading():
             work.replica.check(self._shared)
-            if own["samples"] or own["tensors"]:
-                require_same_model(shapes_of(own["tensors"]), shapes_of(work.pending))
+            work.check(self._own)
 
     def load_into(self, work: Work, key: KeyState) -> None:
         with work.changing():

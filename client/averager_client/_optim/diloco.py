@@ -73,9 +73,8 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         }
         samples_a_step = -(-target // self._fragments)
         pace = BySamples(samples_a_step) if target else ByBatches(averager._trainer.link.trainer.patience_seconds)
-        terms = [f"fragments={self._fragments}"] * (self._fragments > 1) + [f"target_batch_size={target}"] * bool(
-            target
-        )
+        unusual = {"fragments": self._fragments if self._fragments > 1 else 0, "target_batch_size": target}
+        terms = " and ".join(f"{name}={value}" for name, value in unusual.items() if value)
         super().__init__(
             model,
             inner,
@@ -87,7 +86,7 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
             when_alone=when_alone,
             work_type=StreamedSteps if overlap or self._fragments > 1 else LocalSteps,
             advance=pace.advance,
-            terms=f"DiLoCo with {' and '.join(terms)}" if terms else "DiLoCo",
+            terms=f"DiLoCo with {terms}" if terms else "DiLoCo",  # as in the first release
             target_batch_size=samples_a_step,
             overlap=overlap,
         )

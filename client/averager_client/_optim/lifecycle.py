@@ -90,7 +90,7 @@ class Lifecycle(Generic[W]):
             except NonFiniteError as error:
                 logger.warning("A batch is dropped: %s.", error)
             if gradients is None:
-                work.replica.buffers.roll_back_poisoned()  # by its forward pass
+                work.undo_poison()
             work.add_batch(gradients, sum(samples))
         try:
             self._method.advance(work, stepper)
@@ -133,7 +133,7 @@ class Lifecycle(Generic[W]):
         """For a trainer that is about to leave."""
         if self.started and self._method.overlaps:
             with self.views.as_in_training():
-                self.started[1].land_before_leaving(wait=wait)
+                self.started[1].land_before_leaving(wait=wait, apply=not self._saver.has_other_weights())
                 self._saver.note_step(self.started[0].replica)
 
     def call_off(self) -> None:

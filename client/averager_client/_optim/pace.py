@@ -41,13 +41,13 @@ class ByBatches:
         self._due_since: float | None = None
 
     def advance(self, work: LocalSteps, stepper: Stepper) -> None:
-        if not stepper.land(wait=work.has_batches_for(2)):
+        if not stepper.land(wait=work.is_next_due):
             return
         is_first = work.batches == 1 and stepper.last_result is None
-        status = stepper.publish(confirm=is_first or (work.has_batches_for(1) and not stepper.overlaps))
+        status = stepper.publish(confirm=is_first or (work.is_due and not stepper.overlaps))
         if status.donors:
             stepper.catch_up.to_head(returning=True)
-        if work.has_batches_for(1) or self._should_cut_short(status.due, is_late=stepper.catch_up.is_late):
+        if work.is_due or self._should_cut_short(status.due, is_late=stepper.catch_up.is_late):
             stepper.take_step(after_catching_up=True)
             self._due_since = None
 

@@ -78,6 +78,10 @@ class Saver:
         if self._store and history.step and not (self._excerpt and self._excerpt.history_id == history.id):
             self._excerpt = Excerpt(replica, self._excerpt)
 
+    def has_other_weights(self) -> bool:
+        """Whether the script has replaced or cast them since the last step."""
+        return bool(self._excerpt and self._excerpt.has_changed())
+
     def save_if_due(self, replica: Replica) -> None:
         """It copies the state now, and writes it in the background."""
         store, history, started_at = self._store, replica.history, time.monotonic()
@@ -110,7 +114,7 @@ class Saver:
             return
         with closing(store):
             self._join_writer()
-            if self._excerpt and self._excerpt.has_changed():
+            if self.has_other_weights():
                 _warn(store, "the script has replaced or cast the weights since its last step")
             elif not self.is_dormant:
                 self._save(store)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from averager.compression.compressors.base import Payload, shapes_of
-from averager.errors import AveragerError, Behind, MismatchError, NonFiniteError, NoWeight, PeerError, RoundTimeout
+from averager.errors import AveragerError, Behind, MismatchError, NonFiniteError, NoWeight, PeerError, RunEnded
 from averager.replica.replica import Replica, Tree
 from averager.replica.steps import CommittedStep
 from averager.wire import pb
@@ -35,8 +35,6 @@ logger = logging.getLogger("averager")
 
 ReadSettings = Callable[[Replica], Tree]
 
-_FIRST_ROUND_SECONDS = 5.0  # a guess, for a trainer that leaves before it has seen any
-
 
 class Stepper:
     def __init__(
@@ -58,7 +56,8 @@ class Stepper:
         self._steps_after_catching_up = False  # as the step in flight was asked to
         whole = Payload(work.pending, work.payload(0, ()).exact)
         key.describe(whole, trainer.compression.compressor(whole))  # refuses too large a model
-        self._losses, self._recorder = Losses(trainer.link.trainer.run, work.replica, rescue), Recorder(work, key)
+        self._losses = Losses(trainer.link.trainer.run, work.replica, rescue)
+        self._recorder = Recorder(work, key, trainer.link.trainer.id)
         self._advertiser = Advertiser(trainer, work, terms, constants, self._losses)
         self.catch_up = CatchUp(trainer, work, self._advertiser, self._recorder, self._losses)
         dtypes = {parameter.dtype for parameter in work.replica.weights.parameters.values()}
@@ -92,7 +91,12 @@ class Stepper:
 
     def sync(self) -> None:
         self._steps_after_catching_up = False
-        self.land(wait=True)
+        self._errands.run_pending()
+        while self._flight:
+            if not self._flight.wait_unless_alone():
+                return  # it is at the head, or its offer would have been refused
+            with suppress(RunEnded):  # which the next step is told again
+                self.land(wait=False)
         self.catch_up.to_head(returning=False)
         if self.catch_up.to_other_lineage():
             self.catch_up.to_head(returning=False)
@@ -110,25 +114,22 @@ class Stepper:
         """Applies the step in flight if it has arrived, or once it has. Returns whether none is in flight now."""
         self._errands.run_pending()
         while (flight := self._flight) and (wait or flight.has_ended):
-            with self._trainer.waits:
-                flight.wait(self._trainer.timeout_seconds)
+            flight.wait()
             self._flight = None
             if self._must_offer_again(functools.partial(self._apply_flight, flight)):
                 self.take_step(after_catching_up=self._steps_after_catching_up)
         return self._flight is None
 
-    def land_before_leaving(self, *, wait: bool) -> None:
-        """The others may count on the step in flight, so it gets about as long as a step takes."""
-        usual_seconds = 2 * self.last_result.seconds if self.last_result else _FIRST_ROUND_SECONDS
-        seconds = min(self._trainer.link.trainer.patience_seconds + usual_seconds, self._trainer.timeout_seconds)
+    def land_before_leaving(self, *, wait: bool, apply: bool) -> None:
+        """The others may count on the step in flight."""
         try:
-            with suppress(RoundTimeout):
+            with suppress(AveragerError):
                 if self._flight and wait:
-                    self._flight.wait(seconds)
+                    self._flight.wait_unless_alone()
         finally:
             flight = self.call_off()
         try:
-            if flight:
+            if flight and apply:
                 self._apply_flight(flight)
         except AveragerError as error:
             logger.info("This trainer leaves without the step that was on its way. %s", error)
@@ -153,7 +154,7 @@ class Stepper:
             self._key.state.leave_confined_devices()
         round, payload = self._prepare(Deadline(math.inf, is_quiet=True))
         with background.uninterrupted():
-            self._flight = Flight(round, payload, self._offer_to_others)
+            self._flight = Flight(self._trainer, round, payload, self._offer_to_others)
         return True
 
     def _prepare(self, deadline: Deadline) -> tuple[Round, Payload]:

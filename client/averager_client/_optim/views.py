@@ -15,7 +15,8 @@ class Views:
         self.is_evaluating = False
         self.shared_blocks = 0  # of `shared_weights()` that the script is in
         self._wrapped, self._work = wrapped, work
-        self._show_own: Callable[[], None] | None = None
+        self._show_own: Callable[[], None] | None = None  # while the model has the shared weights
+        self._is_suspended = False  # inside `as_in_training`
 
     def train(self) -> None:
         if (work := self._work()) is None:
@@ -43,16 +44,19 @@ class Views:
             if self.is_evaluating:
                 self.train()
                 afterwards.callback(self.eval)
-            blocks, self.shared_blocks = self.shared_blocks, 0
-            afterwards.callback(self._show_shared, blocks)
-            if (work := self._work()) and self._show_own:
-                with work.changing():
-                    show_own, self._show_own = self._show_own, None
-                    show_own()
+            if not self._is_suspended:
+                self._suspend()
+                afterwards.callback(self._resume)
             yield
 
-    def _show_shared(self, blocks: int) -> None:
-        self.shared_blocks += blocks
+    def _suspend(self) -> None:
+        if (work := self._work()) and self._show_own:
+            with work.changing():
+                self._show_own()
+        self._is_suspended, self._show_own = True, None
+
+    def _resume(self) -> None:
+        self._is_suspended = False
         if self.shared_blocks and (work := self._work()):
             with work.changing():
                 self._show_own = work.show_shared()

@@ -40,7 +40,6 @@ from averager_client._rounds.results import RoundFuture, RoundResult
 from averager_client._rounds.round import Round
 
 _KEYS_KEPT = 1024
-_FEW_VALUES = 256
 
 
 class Averager:
@@ -107,7 +106,6 @@ class Averager:
         settings.require_protection(server)
         self._seed = secrets.randbits(31)
         self._keys: dict[str, KeyState] = {}
-        self._pauses = 0
         self._lock = threading.Lock()
         self._link = PeerLink(trainer)
         with ExitStack() as undo:
@@ -165,11 +163,11 @@ class Averager:
     def paused(self) -> Iterator[None]:
         """Rounds do not wait for this trainer inside the block: use it while evaluating or saving."""
         self._link.require_open()
-        self._count_pause(+1)
+        self._trainer.pauses.count(blocks=+1)
         try:
             yield
         finally:
-            self._count_pause(-1)
+            self._trainer.pauses.count(blocks=-1)
 
     def status(self) -> dict[str, Any]:
         """The swarm's peers and trainers, and what rounds are waiting for, as plain values."""
@@ -245,7 +243,7 @@ class Averager:
         before_leaving, self._trainer.before_leaving = self._trainer.before_leaving, lambda is_hurried: None
         try:
             if not background.is_forked():
-                before_leaving(error is not None)
+                before_leaving(isinstance(error, Exception | KeyboardInterrupt))
         finally:
             if self._ranks and crashed:
                 self._ranks.hang_up()
@@ -262,14 +260,8 @@ class Averager:
     def _forget_old_keys(self) -> None:
         """Keys such as f"loss-{step}" would pile up. Forgetting a small one loses little but its count of rounds."""
         for key, own in list(self._keys.items())[:-_KEYS_KEPT]:
-            if own.error_values <= _FEW_VALUES and not own.in_flight.locked():
+            if own.is_small and not own.in_flight.locked():
                 del self._keys[key]
-
-    def _count_pause(self, change: int) -> None:
-        with self._lock:
-            self._pauses += change
-            if self._has_link and not self._link.is_closed:
-                self._link.pause(self._pauses > 0)
 
 
 def _run(round: Round, copies: Named, inputs: Inputs, in_flight: ExitStack) -> Callable[[], RoundResult]:

@@ -25,6 +25,7 @@ def save_states(rank: int, keys: Mapping[str, KeyState]) -> dict[str, Any]:
                 finish_all_streams(state.errors.values())  # `average_async` writes them on another thread
                 saved[name] = {"shapes": {name: list(shape) for name, shape in state.shapes.items()}}
                 saved[name] |= {"weight": state.weight, "errors": _copies(state.errors), "bases": _copies(state.bases)}
+                saved[name] |= {"earlier_weights": dict(state.earlier_weights)} if state.earlier_weights else {}
     return {"format": FORMAT, "version": VERSION, "rank": rank, "keys": saved}
 
 
@@ -68,8 +69,10 @@ def _load_state(saved: Mapping[str, Any], rank: int) -> CompressorState:
             raise ValueError("its buffers do not fit its shapes")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("a buffer is not finite")
-    if not 0 < state.weight < float("inf"):
-        raise ValueError(f"its weight is {state.weight}")
+    state.earlier_weights = {name: float(weight) for name, weight in saved.get("earlier_weights", {}).items()}
+    for weight in state.weight, *state.earlier_weights.values():
+        if not 0 < weight < float("inf"):
+            raise ValueError(f"its weight is {weight}")
     return state
 
 

@@ -10,6 +10,7 @@ from averager.wire import pb
 from averager_client._link.link import PeerLink
 from averager_client._ranks.ranks import Ranks
 from averager_client._rounds.inputs import SOURCE_DTYPES
+from averager_client._rounds.pauses import Pauses
 from averager_client._rounds.results import RoundResult
 from averager_client._rounds.waits import Waits
 
@@ -29,6 +30,7 @@ class TrainerContext:
         """Among `ranks`, only the first one's link is ever opened."""
         self.link, self.compression, self.reduction = link, compression, reduction
         self.timeout_seconds, self.ranks = timeout_seconds, ranks
+        self.pauses = Pauses(None if ranks and ranks.rank else link)
         self.serials = itertools.count(1)
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
         self.before_leaving: Callable[[bool], None] = lambda is_hurried: None  # likewise

@@ -11,6 +11,7 @@ from averager.compression.setting import Compression
 from averager.errors import TensorError
 from averager.wire import pb
 from averager.wire.manifests import digest_of, exceeded_limit, require_same_model
+from averager.wire.vector import BLOCK
 from averager_client._rounds.inputs import SOURCE_DTYPES
 
 Layout = list[tuple[str, torch.Size, torch.dtype]]
@@ -31,8 +32,9 @@ class KeyState:
         self._layout: Layout = []
 
     @property
-    def error_values(self) -> int:
-        return sum(error.numel() for error in self.state.errors.values()) if self.state else 0
+    def is_small(self) -> bool:
+        state = self.state
+        return not state or (not state.bases and sum(error.numel() for error in state.errors.values()) <= BLOCK)
 
     def restore(self, state: CompressorState | None) -> None:
         self.state = state if self._compression.has_state else None

@@ -4,12 +4,24 @@ import functools
 
 import pytest
 import torch
+from torch import nn
 
 from averager.replica import journal
 from averager.replica.fragments import fragment_at
 from averager_client import ConfigError, DiLoCo, MismatchError, RoundTimeout
-from tests.client.optim.learners import BATCH, alone, assert_same, batch, miss, through_a_file, train
-from tests.client.optim.streams import adder, agreed, assert_agreed, dials, shown
+from tests.client.optim.learners import (
+    BATCH,
+    WIDTH,
+    alone,
+    assert_same,
+    batch,
+    miss,
+    normed,
+    seeded,
+    through_a_file,
+    train,
+)
+from tests.client.optim.streams import PLAIN_OUTER, adder, agreed, assert_agreed, dials, shown
 from tests.support import start, together
 
 CODECS = ["fp32", "int4", "topk:3%", "powersgd:1"]
@@ -108,6 +120,43 @@ def test_progress_in_a_checkpoint_is_not_sent_again_once_the_run_has_gone_on(swa
     learners[1].optimizer.load_state_dict(saved)
     learners[1].optimizer.sync()
     assert shown(learners[1]) == {"a": 2, "b": 0, "c": 0}
+
+
+def test_a_checkpoint_with_other_fragments_is_refused(swarm):
+    whole, halves = (adder(swarm.trainer(run), local_steps=2, fragments=len(run)) for run in ("a", "ab"))
+    for saver, loader, count in (whole, halves, 1), (halves, whole, 2):
+        with pytest.raises(MismatchError, match=f"saved with fragments={count}"):
+            loader.optimizer.load_state_dict(through_a_file(saver))
+
+
+def test_powersgds_error_buffers_stay_small_when_fragments_differ_in_weight(swarm):
+    model = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 4)))
+    learner = alone(swarm, model, local_steps=3, fragments=2, compression="powersgd:1", **PLAIN_OUTER)
+    train([learner], 60)
+    (state,) = learner.optimizer.state_dict()["compressor"]["keys"].values()
+    assert len(state["errors"]) == 2
+    assert max(error.norm() for error in state["errors"].values()) < 10
+    learner.optimizer.load_state_dict(through_a_file(learner))
+    assert_same(learner.optimizer.state_dict()["compressor"]["keys"], {"(optimizer)": state})
+
+
+@pytest.mark.parametrize("options", [{"fragments": 2}, {"target_batch_size": 4 * BATCH}], ids=str)
+def test_a_trainer_recovers_from_weights_that_are_not_finite(swarm, caplog, options):
+    learner = alone(swarm, kind=DiLoCo, local_steps=4, **options)
+    train([learner], 5)
+    learner.model[2].weight.data[0, 0] = torch.inf
+    train([learner], 5, first=5)
+    assert caplog.text.count("its weights are not finite") == 1
+    assert learner.optimizer.samples_seen >= 8 * BATCH
+    assert all(parameter.isfinite().all() for parameter in learner.model.parameters())
+
+
+def test_a_missed_step_does_not_move_running_statistics_twice(swarm):
+    steady, absent = (alone(swarm, normed(), kind=DiLoCo, local_steps=8, fragments=2) for _ in range(2))
+    train([steady, absent], 3)
+    miss(absent, [steady], 1, first=3)
+    absent.optimizer.sync()
+    assert_same(dict(absent.model.named_buffers()), dict(steady.model.named_buffers()))
 
 
 def test_with_a_target_a_fast_trainer_does_more_of_each_step(swarm):

@@ -1,6 +1,7 @@
 """`overlap=True`. One thread drives several trainers here, which it could not if `step()` waited for a round."""
 
 import copy
+import functools
 import threading
 from types import SimpleNamespace
 
@@ -28,7 +29,7 @@ from tests.client.optim.learners import (
     train,
 )
 from tests.client.optim.streams import PLAIN_OUTER, adder, agreed, arrive, assert_agreed, settle, shown
-from tests.support import start, together, wait_until, wait_until_offered
+from tests.support import average_together, start, together, wait_until, wait_until_offered
 
 STREAMING = PLAIN_OUTER | {"local_steps": 4, "fragments": 2, "overlap": True}
 BOTH = pytest.mark.parametrize("options", [STREAMING, {"overlap": True}], ids=["DiLoCo", "SwarmOptimizer"])
@@ -139,33 +140,52 @@ def test_weights_that_the_script_clamps_are_no_drift(swarm, received):
 
 @pytest.fixture
 def lose_mean(monkeypatch):
-    """The next round of that learner ends as if its peer had missed the mean."""
+    """The next round of that learner ends as if its peer had missed the mean, once the other has applied it."""
 
-    def install(learner):
+    def install(learner, other):
         wait = Round.wait
 
         def lose(round):
             result = wait(round)
             if round._link is learner.averager._link:
                 monkeypatch.setattr(Round, "wait", wait)
+                other_is_further.wait()
                 raise Behind("the run has moved on")
             return result
 
+        def find_out():
+            settle(other)
+            other_is_further.set()
+            settle(learner)
+
+        other_is_further = threading.Event()
         monkeypatch.setattr(Round, "wait", lose)
+        return find_out
 
     return install
 
 
 def test_a_mean_that_is_lost_and_replayed_counts_once(swarm, lose_mean, received):
     unlucky, other = pair(swarm, local_steps=4, fragments=2)
-    lose_mean(unlucky)
+    find_out = lose_mean(unlucky, other)
     for gradient in 1, 1, 10:
         unlucky.push(gradient)
     other.push(3)
     other.push(3)
-    settle(unlucky, other)
+    find_out()
     assert (received, shown(unlucky)) == (["step"], {"a": 14, "b": 12, "c": 12})
     assert agreed(unlucky) == agreed(other) == {"a": 4, "b": 0, "c": 0}
+
+
+def test_it_counts_once_even_if_the_trainer_has_offered_again_before_it_finds_out(swarm, lose_mean):
+    unlucky, other = pair(swarm, local_steps=4, fragments=2)
+    find_out = lose_mean(unlucky, other)
+    for learner in unlucky, unlucky, other, other:
+        learner.push(1)
+    catch_up = unlucky.optimizer._life.started[1].catch_up
+    catch_up.to_head = lambda **_: delattr(catch_up, "to_head")  # once, no donor is in sight
+    find_out()
+    assert shown(unlucky) == shown(other) == {"a": 2, "b": 2, "c": 2}
 
 
 @pytest.mark.parametrize("compression", ["topk:3%", "powersgd:1"])
@@ -173,10 +193,9 @@ def test_such_a_mean_leaves_the_error_buffer_as_any_other(swarm, lose_mean, comp
     states = []
     for run in "lucky", "unlucky":
         learners = [Learner(averager, **STREAMING) for averager in swarm.trainers(2, run, compression=compression)]
-        if run == "unlucky":
-            lose_mean(learners[0])
+        find_out = lose_mean(*learners) if run == "unlucky" else functools.partial(settle, *learners)
         train(learners, 2)
-        settle(*learners)
+        find_out()
         states.append(learners[0].optimizer.state_dict()["compressor"]["keys"]["(optimizer)"]["errors"])
     assert states[0]
     assert_same(*states)
@@ -239,12 +258,77 @@ def test_closing_finishes_the_step_in_flight_and_saves_it(swarm, options, tmp_pa
 
 
 def test_closing_gives_up_on_a_step_that_nobody_joins(swarm, monkeypatch):
-    monkeypatch.setattr("averager_client._optim.stepper._FIRST_ROUND_SECONDS", 0)
+    monkeypatch.setattr("averager_client._optim.flight._LOOK_EVERY_SECONDS", 0.01)
     lonely = adder(swarm.trainer(patience=0.1), local_steps=1, overlap=True)
     lonely.push(1)
     lonely.averager.close()
     assert (lonely.optimizer.swarm_step, shown(lonely)["a"]) == (0, 1)
     wait_until(lambda: "averager-round" not in {thread.name for thread in threading.enumerate()})
+
+
+def test_a_trainer_whose_loop_ends_a_step_later_can_still_sync_and_average(swarm, monkeypatch):
+    monkeypatch.setattr("averager_client._optim.flight._LOOK_EVERY_SECONDS", 0.01)
+    fast, slow = (adder(averager, local_steps=2, overlap=True) for averager in swarm.trainers(2, patience=0.1))
+    for learner in fast, fast, slow, slow:
+        learner.push(1)
+    arrive(slow)
+    for learner in slow, fast, fast:
+        learner.push(1)
+    settle(fast, slow)
+    average_together([fast.averager, slow.averager], [torch.ones(1), torch.ones(1)], key="loss")
+    assert (fast.optimizer.swarm_step, agreed(fast)) == (1, agreed(slow))
+    slow.averager.close()
+    arrive(fast)
+    settle(fast)
+    assert shown(fast)["a"] == 4
+
+
+def test_closing_saves_no_weights_that_the_script_has_put_in_place_of_the_runs(swarm, tmp_path, caplog):
+    learner = alone(swarm, overlap=True, checkpoint_dir=tmp_path)
+    train([learner], 4)
+    learner.model.load_state_dict(mlp(seed=1).state_dict())
+    learner.averager.close()
+    assert "the script has replaced or cast the weights" in caplog.text
+    assert_same(learner.model.state_dict(), mlp(seed=1).state_dict())
+
+
+def test_a_pause_does_not_overtake_the_step_before_it(any_swarm, monkeypatch):
+    pausing, other = (alone(any_swarm, overlap=True) for _ in range(2))
+    settle(pausing, other)
+    other.step(batch(0))
+    wait_until_offered(other.averager)
+    has_paused, begin = threading.Event(), Round.begin
+    monkeypatch.setattr(Round, "begin", lambda *given: has_paused.wait() and begin(*given))
+    pausing.step(batch(1))
+    with pausing.averager.paused():
+        trainers = pausing.averager.status()["runs"]["default"]["trainers"]
+        has_paused.set()
+        assert not any(trainer["paused"] for trainer in trainers)
+        other.step(batch(2))
+        assert pausing.name in other.optimizer.last_result.trainers
+        settle(other)
+        assert other.optimizer.last_result.trainers == (other.name,)
+
+
+def test_a_dropped_batch_leaves_the_statistics_that_are_in_flight(swarm):
+    learner, other = (Learner(averager, normed(), **STREAMING) for averager in swarm.trainers(2))
+    train([learner], 2)
+    learner.step(batch(2) * torch.nan)
+    train([other], 2)
+    settle(learner, other)
+    assert_same(dict(learner.model.named_buffers()), dict(other.model.named_buffers()))
+
+
+def test_an_edit_of_a_bf16_model_outlasts_shared_weights_and_a_step(swarm):
+    learner = alone(swarm, mlp().bfloat16(), **STREAMING)
+    train([learner], 2)
+    learner.model[0].weight.data.zero_()
+    with learner.optimizer.shared_weights():
+        assert learner.model[0].weight.any()
+    assert not learner.model[0].weight.any()
+    learner.model[0].weight.data.fill_(1)
+    settle(learner)
+    torch.testing.assert_close(learner.model[0].weight, torch.ones_like(learner.model[0].weight))
 
 
 def test_weights_that_are_not_finite_are_dropped_and_the_run_goes_on(swarm, caplog):

@@ -52,6 +52,8 @@ def simulating(world):
         "averager.files.os": SimpleNamespace(name="simulated", fsync=lambda path: current_disk().sync(path)),
         "averager.store.store.shutil": SimpleNamespace(rmtree=DiskPath.rmtree),
         "averager.store.store.threading": SimpleNamespace(Lock=Lock),
+        "averager_client._rounds.pauses.threading": SimpleNamespace(Lock=Lock),
+        "averager_client._optim.flight.monotonic": now,
         "filelock.FileLock": lambda *_, **__: SimpleNamespace(acquire=ignore, release=ignore),
     }
     with pytest.MonkeyPatch.context() as patch:

@@ -71,6 +71,9 @@ class _Buffers:
     def own_work(self):
         return {}
 
+    def roll_back(self):
+        pass
+
     def carrying_over(self, sent):
         return nullcontext()
 
@@ -137,7 +140,8 @@ class ChainFolding:
 
 class ChainWork(Work):
     local_steps, _sent_batches = 2, None
-    has_batches_for, _local_steps_in = LocalSteps.has_batches_for, LocalSteps._local_steps_in
+    is_due, is_next_due = LocalSteps.is_due, LocalSteps.is_next_due
+    _batches_for, _local_steps_in = LocalSteps._batches_for, LocalSteps._local_steps_in
     pass_over, _outgoing, _copy_tensors, _load_tensors = LocalSteps.pass_over, None, None, None
 
     def __init__(self, replica, trainer_id):
@@ -189,7 +193,7 @@ class ChainWork(Work):
         tables = [table for table, name in _TABLES.items() if name in payload.exact]
         return pb.Step(history=self.replica.history, note=_METADATA, unused=b"\0", tables=tables)
 
-    def apply(self, step, mean):
+    def apply(self, step, mean, *, is_own):
         replica, has_drifted = self.replica, self.will_drift
         computed_at = self._gradient[0, :_STATE_BYTES].round().astype(np.uint8).tobytes()
         self._invariants.on_step(self._process.machine, replica.history, is_own=computed_at == replica.state)
@@ -251,12 +255,14 @@ class OverlappedChainWork(Carrying, ChainWork):
 
     def set_aside(self):
         super().set_aside()
-        self._sent_batches = self.batches
+        self._sent_batches, self._last_offer_samples = self.batches, self._sent.samples
 
-    def apply(self, step, mean):
+    def apply(self, step, mean, *, is_own):
         if step.plan.step.history.id in self._offered_at:
-            self._uncounted_samples -= sum(c.weight for c in step.plan.contributions if c.trainer == self._trainer_id)
-        return super().apply(step, mean)
+            counted = sum(c.weight for c in step.plan.contributions if c.trainer == self._trainer_id)
+            # If that was an earlier offer than the last, what was added between the two is dropped.
+            self._uncounted_samples -= counted and max(counted, self._last_offer_samples)
+        return super().apply(step, mean, is_own=is_own)
 
     def forget(self):
         super().forget()
@@ -299,7 +305,7 @@ class ChainOptimizer:
 
     def _before_leaving(self, is_hurried):
         if self._stepper:
-            self._stepper.land_before_leaving(wait=not is_hurried)
+            self._stepper.land_before_leaving(wait=not is_hurried, apply=True)
             self._stepper.hand_over()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from averager.compression.compressors.base import Named, Payload
+from averager.compression.compressors.base import Named, Payload, shapes_of
 from averager.replica.buffers import BufferContribution, Buffers
 from averager.replica.buffers.slots import short_id
 from averager.replica.documents import plain_copy
@@ -19,6 +19,7 @@ from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
 from averager.replica.weights import Weights
 from averager.wire import pb
+from averager.wire.manifests import require_same_model
 from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import ModuleSlots
@@ -56,6 +57,7 @@ class Work(abc.ABC):
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
         self._is_median = trainer.reduction != pb.REDUCTION_MEAN  # for buffers, which are never clipped
         self._offered = BufferContribution({}, {}, set(), set())
+        self._offered_samples = 0
         self._offered_sketch: Sequence[float] = ()
         self.changed = threading.Condition()  # held while the state changes, since a donor reads from another thread
 
@@ -78,6 +80,10 @@ class Work(abc.ABC):
         """Before each batch."""
         self.replica.weights.adopt_edits()
 
+    def undo_poison(self) -> None:
+        """After a batch with NaN."""
+        self.replica.buffers.roll_back_poisoned({})
+
     def contribution(self) -> Payload:
         tensors = self._outgoing()
         self._offered = self.replica.buffers.contribute(self.expected_tables, is_median=self._is_median)
@@ -98,7 +104,8 @@ class Work(abc.ABC):
             metadata = metadata._replace(sketch=sketch(replica.shared_weights.values()), frozen=self._frozen.sketch)
         unused = payload.bits_of(payload.everything.keys() - self.used - offered.changed)
         step = pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=sorted(offered.table_ids))
-        step.fragments, self._offered_sketch = self.fragments if self.fragments > 1 else 0, metadata.sketch
+        step.fragments = self.fragments if self.fragments > 1 else 0
+        self._offered_samples, self._offered_sketch = self.samples, metadata.sketch
         return step
 
     def set_aside(self) -> None:  # noqa: B027
@@ -116,17 +123,18 @@ class Work(abc.ABC):
         yield
         self.samples, self.used = 0, set()
 
-    def apply(self, step: CommittedStep, mean: Payload) -> bool:
+    def apply(self, step: CommittedStep, mean: Payload, *, is_own: bool) -> bool:
         """As `Replica.apply`."""
         buffers, unchanged = self.replica.buffers, mean.names_in(step.plan.step.unused)
-        if self.samples:
+        if is_own and self._offered_samples:
             buffers.require_integers_agree(mean.exact, self._offered.changed)
         self.expected_tables = {short_id(name) for name in mean.exact.keys() - unchanged} & set(step.plan.step.tables)
         self._frozen.compare(step.metadata.frozen, shared=buffers.baseline.learned)
-        return self.replica.apply(step, mean, self._offered_sketch)
+        return self.replica.apply(step, mean, self._offered_sketch if is_own else ())
 
     def forget(self) -> None:
-        self.samples, self.used, self._offered_sketch, self.is_loaded = 0, set(), (), False
+        self.samples, self.used, self.is_loaded = 0, set(), False
+        self._offered_samples, self._offered_sketch = 0, ()
         self.replica.buffers.roll_back()
 
     def show_shared(self) -> Callable[[], None]:
@@ -160,6 +168,11 @@ class Work(abc.ABC):
         buffers, used = plain_copy(self.replica.buffers.own_work()), sorted(self._held_names)
         tensors = self._copy_tensors() if self.held_samples or used else {}
         return {"samples": self.held_samples, "used": used, "buffers": buffers, "tensors": tensors}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """Raises for anything that would stop `load`."""
+        if saved["samples"] or saved["tensors"]:
+            require_same_model(shapes_of(saved["tensors"]), shapes_of(self.pending))
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.samples, self.used, self.is_loaded = saved["samples"], set(saved["used"]), True

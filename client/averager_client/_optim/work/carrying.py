@@ -41,21 +41,29 @@ class Carrying(Work):
 
     @contextmanager
     def making_way(self, *, is_own: bool) -> Iterator[None]:
-        sent, missed = self._sent, 0 if is_own else self._missed + 1
-        if not is_own and (self.is_loaded or missed > self.fragments or not self._held_names):
+        missed = 0 if is_own else self._missed + 1
+        may_be_counted = self.is_loaded and not (is_own and self._sent)
+        if may_be_counted or missed > self.fragments or not (is_own or self._held_names):
             with super().making_way(is_own=False):
                 yield
             return
-        counted = sent if sent and sent.samples and is_own else None
-        samples, self.samples = self.samples, counted.samples if counted else 0  # as `apply` must see them
-        self._sent, self._missed = None, self.fragments  # if this fails halfway, the next step drops the work
+        sent, buffers = self._sent, self.replica.buffers
+        is_counted = bool(is_own and sent and sent.samples)
         if not is_own:
-            self._offered_sketch = ()
-        with self.replica.buffers.carrying_over(counted.buffers if counted else {}), self._carrying(bool(counted)):
-            yield
-        self.samples, self._missed, self.is_loaded = samples, missed, False
-        if sent and not counted and self.steps_locally:  # a gradient would be two steps stale by now
+            buffers.roll_back()  # its running statistics have moved the same way as the step's, and would overshoot
+        try:
+            with buffers.carrying_over(sent.buffers if sent and is_own else {}), self._carrying(is_counted):
+                yield
+        except Exception:
+            self.forget()  # `pending` may be overwritten, so nothing tells what the step holds of it
+            raise
+        self._sent, self._missed, self.is_loaded = None, missed, False
+        self._offered_samples, self._offered_sketch = 0, ()
+        if sent and not is_counted and self.steps_locally:  # a gradient would be two steps stale by now
             self._take_back(sent)
+
+    def undo_poison(self) -> None:
+        self.replica.buffers.roll_back_poisoned(self._sent.buffers if self._sent else {})
 
     def forget(self) -> None:
         self._sent, self._missed = None, 0

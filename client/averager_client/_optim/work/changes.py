@@ -1,5 +1,6 @@
 """The work of `DiLoCo`: the model moves away from the shared weights, and `pending` gets the difference to send."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,12 +9,16 @@ import torch
 
 from averager.compression.compressors.base import Named
 from averager.compression.crossing import pieces
+from averager.compression.devices import HOST, stack_on
+from averager.errors import MismatchError
 from averager.replica.documents import plain_copy
 from averager.replica.fragments import fragment_at
 from averager.replica.replica import Tree
 from averager.replica.updates import DilocoReplica
 from averager_client._optim.work.base import Work
 from averager_client._optim.work.carrying import Carrying, Sent
+
+logger = logging.getLogger("averager")
 
 
 class LocalSteps(Work):
@@ -23,11 +28,14 @@ class LocalSteps(Work):
     batches = 0  # since the offer that the last outer step followed
     _sent_batches: int | None = None  # those among them that a later offer holds
 
-    def has_batches_for(self, steps: int) -> bool:
-        """Whether that many more outer steps are due."""
-        step = self.replica.history.step + steps
-        later = self.batches - ((self._sent_batches or 0) if steps > 1 else 0)
-        return later >= self._local_steps_in(step) - self._local_steps_in(step - 1)
+    @property
+    def is_due(self) -> bool:
+        return self.batches >= self._batches_for(self.replica.history.step)
+
+    @property
+    def is_next_due(self) -> bool:
+        """The outer step after the one in flight."""
+        return self.batches - (self._sent_batches or 0) >= self._batches_for(self.replica.history.step + 1)
 
     def add_batch(self, gradients: Named | None, samples: int) -> None:
         super().add_batch(gradients, samples)
@@ -36,6 +44,11 @@ class LocalSteps(Work):
             inner.step(gradients)
             self.samples += samples
             self.used |= gradients.keys()
+        elif samples and not self._has_finite_weights():
+            logger.warning("This trainer's work since the last step is dropped: its weights are not finite.")
+            counts = self.batches, self._sent_batches
+            self.forget()
+            self.batches, self._sent_batches = counts
         last = self._local_steps_in(self.replica.history.step + 1 + (self._sent_batches is not None))
         inner.schedule.advance_to(min(inner.schedule.position + 1, last))
 
@@ -57,6 +70,7 @@ class LocalSteps(Work):
         self._keep_schedule_in_line()
 
     def show_shared(self) -> Callable[[], None]:
+        self.adopt_edits()
         own, show_own_buffers = self._copy_tensors(), super().show_shared()
         self.replica.weights.assign(self.replica.shared_weights)
 
@@ -67,7 +81,18 @@ class LocalSteps(Work):
         return show_own
 
     def save(self) -> Tree:
-        return super().save() | {"batches": self.batches}
+        return (
+            super().save() | {"batches": self.batches} | ({"fragments": self.fragments} if self.fragments > 1 else {})
+        )
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """A keeper's snapshot has no batches, and does not say."""
+        super().check(saved)
+        if "batches" in saved and (fragments := saved.get("fragments", 1)) != self.fragments:
+            raise MismatchError(
+                f"The state was saved with fragments={fragments}, which its steps are counted in, and this DiLoCo has "
+                f"{self.fragments}. To change that, start a new run from the model's weights."
+            )
 
     def load(self, saved: Mapping[str, Any]) -> None:
         super().load(saved)
@@ -75,6 +100,13 @@ class LocalSteps(Work):
 
     def _local_steps_in(self, outer_steps: int) -> int:
         return outer_steps * self.local_steps // self.fragments
+
+    def _batches_for(self, step: int) -> int:
+        return self._local_steps_in(step + 1) - self._local_steps_in(step)
+
+    def _has_finite_weights(self) -> bool:
+        pairs = self.replica.weights.placement.side_by_side(self.pending, self.replica.weights.parameters)
+        return bool(stack_on(HOST, [piece.isfinite().all() for _, piece in pairs]).all())
 
     def _keep_schedule_in_line(self) -> None:
         self.replica.inner.schedule.advance_to(self._local_steps_in(self.replica.history.step))
@@ -118,6 +150,7 @@ class StreamedSteps(Carrying, LocalSteps):
 
     @contextmanager
     def _carrying(self, is_counted: bool) -> Iterator[None]:
+        self.adopt_edits()
         shared = fragment_at(self.replica.history.step, self.replica.shared_weights, self.fragments)
         rest = self._write_changes({name: torch.empty_like(weight) for name, weight in shared.items()})
         for name in rest if is_counted else ():
