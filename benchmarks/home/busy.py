@@ -19,7 +19,6 @@ from benchmarks.rounds.gradients import transformer_shapes
 from benchmarks.training.fleet import TRAINERS, Seat
 from benchmarks.training.racer import bytes_sent_by_host_of
 
-_LAYERS = 6
 _BASELINE_S = 5
 _WARM_UP_STEPS = 2
 _STEPS_A_CYCLE = 2  # so that each of two fragments counts as often as the other
@@ -29,6 +28,7 @@ _STEPS_A_CYCLE = 2  # so that each of two fragments counts as often as the other
 class Row:
     method: str
     values: int = 10_000_000
+    layers: int = 6
     batch_s: float = 0.25
     seconds: float = 45
     slowness: float = 1  # of the last trainer's batches
@@ -41,6 +41,7 @@ class Row:
 ROWS = {
     "topk": Row("topk"),
     "powersgd-overlap": Row("powersgd-overlap"),
+    "powersgd-wide": Row("powersgd-overlap", layers=3, seconds=30),
     "topk-large": Row("topk", values=100_000_000, batch_s=2.5, seconds=215),
     "topk-slow": Row("topk", slowness=4, seconds=60),
     "topk-slow-target": Row("topk-target", slowness=4),
@@ -84,7 +85,7 @@ def tabulate(results: dict[str, list[Result]]) -> Table:
 
 def train(seat: Seat, row: Row) -> None:
     """Until it is killed."""
-    shapes = transformer_shapes(row.values, _LAYERS)
+    shapes = transformer_shapes(row.values, row.layers)
     model = torch.nn.ParameterList(_same_everywhere(shapes))
     torch.manual_seed(seat.index)
     noise = torch.randn(max(map(math.prod, shapes)))
