@@ -52,6 +52,8 @@ class Stepper:
         self.last_result: RoundResult | None = None
         self._trainer, self._work, self._replica, self._key = trainer, work, work.replica, key
         self._settings, self.overlaps, key.whole = settings, overlaps, shapes_of(work.pending)
+        if trainer.compression.is_sparse:
+            work.sparse_errors = lambda: key.state.errors if key.state else {}
         self._flight: Flight | None = None
         self._steps_after_catching_up = False  # as the step in flight was asked to
         whole = Payload(work.pending, work.payload(0, ()).exact)

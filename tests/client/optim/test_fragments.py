@@ -122,6 +122,16 @@ def test_progress_in_a_checkpoint_is_not_sent_again_once_the_run_has_gone_on(swa
     assert shown(learners[1]) == {"a": 2, "b": 0, "c": 0}
 
 
+def test_half_of_what_topk_leaves_out_stays_in_the_trainers_own_weights(swarm):
+    learner = alone(swarm, Dial(4096), plain_sgd, kind=DiLoCo, local_steps=1, overlap=True, compression="topk:3%")
+    learner.push(-1)
+    learner.optimizer.sync()
+    saved = through_a_file(learner)
+    assert saved["shared"]["weights"]["value"].tolist() == [1] * 120 + [0] * 3976
+    assert saved["own"]["tensors"]["value"].tolist() == [1] * 120 + [0.5] * 3976
+    assert saved["compressor"]["keys"]["(optimizer)"]["errors"]["value"].tolist() == [0] * 120 + [-0.5] * 3976
+
+
 def test_a_checkpoint_with_other_fragments_is_refused(swarm):
     whole, halves = (adder(swarm.trainer(run), local_steps=2, fragments=len(run)) for run in ("a", "ab"))
     for saver, loader, count in (whole, halves, 1), (halves, whole, 2):

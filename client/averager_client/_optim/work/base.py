@@ -54,6 +54,7 @@ class Work(abc.ABC):
         self.samples = self.last_batch = 0  # the latter's samples
         self.is_loaded = False  # from a checkpoint, so a step that it has missed may hold some of this work
         self.used: set[str] = set()  # parameters that had a gradient in those samples
+        self.sparse_errors: Callable[[], Named] = dict  # the error buffer, under top-k
         self.expected_tables: set[int] = set()  # those that other trainers have changed, or probably will
         self._is_median = trainer.reduction != pb.REDUCTION_MEAN  # for buffers, which are never clipped
         self._offered = BufferContribution({}, {}, set(), set())

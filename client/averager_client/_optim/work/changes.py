@@ -20,6 +20,8 @@ from averager_client._optim.work.carrying import Carrying, Sent
 
 logger = logging.getLogger("averager")
 
+_TAKEN_UP = 0.5
+
 
 class LocalSteps(Work):
     replica_type = DilocoReplica
@@ -156,6 +158,20 @@ class StreamedSteps(Carrying, LocalSteps):
         for name in rest if is_counted else ():
             rest[name].sub_(self.pending[name])
         yield
+        if is_counted:
+            self._take_up_errors(rest)
         self.replica.weights.assign({name: torch.sub(shared[name], part, out=part) for name, part in rest.items()})
         self.batches, self._sent_batches = 0 if self._sent_batches is None else self.batches - self._sent_batches, None
         self._keep_schedule_in_line()
+
+    def _take_up_errors(self, rest: Named) -> None:
+        """Some of what top-k has left out goes back into this trainer's weights, and so into its next change.
+
+        Otherwise each step would undo nearly all of its local steps, and it would learn the same things again.
+        """
+        for name, error in self.sparse_errors().items():
+            if name in rest:
+                rest[name].add_(error.to(rest[name].device), alpha=_TAKEN_UP)
+                self.used.add(name)
+                with torch.inference_mode():
+                    error.mul_(1 - _TAKEN_UP)
