@@ -20,7 +20,17 @@ from benchmarks.training.fleet import Seat
 BATCH_S = 0.1
 SECONDS = 60
 POINTS = 12
-PLOTTED = ("alone", "exact", "int4", "stale", "powersgd-overlap", "diloco-defaults", "diloco-int8", "topk")
+PLOTTED = (
+    "alone",
+    "exact",
+    "int4",
+    "stale",
+    "powersgd-overlap",
+    "diloco-defaults",
+    "diloco-int8",
+    "topk",
+    "topk-faster",
+)
 
 Curve = list[float]  # the loss after each of the equal parts of the time
 

@@ -21,7 +21,6 @@ from benchmarks.home import task
 from benchmarks.home.methods import LOCAL_STEPS, METHODS, Stepping
 from benchmarks.training.fleet import TRAINERS
 
-BATCHES = 1200
 BATCHES_A_FLIGHT = 4  # as on the links of `busy.py`
 
 
@@ -29,11 +28,13 @@ class Row(NamedTuple):
     method: str
     learning_rate: float = task.LEARNING_RATE
     local_steps: int = LOCAL_STEPS
+    batches: int = 1200
 
 
 _OUTER = "diloco", "diloco-defaults"
 ROWS = {
-    "codecs": [Row(method) for method in ("alone", "exact", "int4", "stale", *_OUTER, "topk")],
+    "codecs": [Row(method) for method in ("alone", "exact", "int4", "stale", *_OUTER)],
+    "topk": [Row("topk"), Row("topk-faster"), Row("diloco", batches=3600), Row("topk", batches=3600)],
     "outer": [
         *(Row(method, rate) for rate in (2e-3, 6e-4) for method in ("alone", *_OUTER)),
         *(Row(method, local_steps=100) for method in _OUTER),
@@ -48,15 +49,22 @@ def measure(rows: list[Row], seeds: int) -> Iterator[tuple[Row, list[float]]]:
 
 
 def tabulate(results: dict[Row, list[float]]) -> Table:
-    table = Table("method", "inner rate", "local steps", "held-out loss", "each seed", box=box.MARKDOWN)
+    table = Table("method", "batches", "inner rate", "local steps", "held-out loss", "each seed", box=box.MARKDOWN)
     for row, losses in results.items():
         method, each = METHODS[row.method], " ".join(f"{loss:.3f}" for loss in losses)
         local_steps = str(row.local_steps) if "local_steps" in method.options else ""
-        table.add_row(method.title, f"{row.learning_rate:g}", local_steps, f"{statistics.mean(losses):.3f}", each)
+        table.add_row(
+            method.title,
+            str(row.batches),
+            f"{row.learning_rate:g}",
+            local_steps,
+            f"{statistics.mean(losses):.3f}",
+            each,
+        )
     return table
 
 
-def train(row: Row, seed: int, batches: int = BATCHES) -> float:
+def train(row: Row, seed: int) -> float:
     torch.set_num_threads(1)
     method = METHODS[row.method]
     if "local_steps" in method.options:
@@ -68,10 +76,10 @@ def train(row: Row, seed: int, batches: int = BATCHES) -> float:
             *(task.fresh(seed, row.learning_rate) for _ in range(TRAINERS if method.kind else 1)), strict=True
         )
         steppings = [
-            method.wrap(m, i, CosineAnnealingLR(i, batches), join) for m, i in zip(models, inners, strict=True)
+            method.wrap(m, i, CosineAnnealingLR(i, row.batches), join) for m, i in zip(models, inners, strict=True)
         ]
         streams = [task.batches(seed, index) for index in range(len(models))]
-        for _ in range(batches):
+        for _ in range(row.batches):
             for model, stream in zip(models, streams, strict=True):
                 model.zero_grad()
                 model(next(stream)).backward()

@@ -59,6 +59,9 @@ METHODS = {
     "diloco": Method("DiLoCo, fp32, outer 1 and 0", DiLoCo, options=_PLAIN),
     "diloco-int8": Method("DiLoCo, int8, outer 1 and 0", DiLoCo, "int8", _PLAIN),
     "topk": Method("DiLoCo, topk, fragments, overlap", DiLoCo, "topk:3%", _STREAMING),
+    "topk-faster": Method(
+        "DiLoCo, topk, fragments, overlap, outer 1.5", DiLoCo, "topk:3%", _STREAMING | {"outer_lr": 1.5}
+    ),
     "topk-target": Method(
         "DiLoCo, topk, fragments, overlap, target",
         DiLoCo,

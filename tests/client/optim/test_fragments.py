@@ -12,11 +12,13 @@ from averager_client import ConfigError, DiLoCo, MismatchError, RoundTimeout
 from tests.client.optim.learners import (
     BATCH,
     WIDTH,
+    Dial,
     alone,
     assert_same,
     batch,
     miss,
     normed,
+    plain_sgd,
     seeded,
     through_a_file,
     train,
