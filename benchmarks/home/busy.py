@@ -48,7 +48,6 @@ ROWS = {
     "diloco-int8": Row("diloco-int8", seconds=60),
     "powersgd": Row("powersgd", seconds=30),
     "hivemind-delayed": Row("delayed", seconds=60),
-    "hivemind-local": Row("local", seconds=90),
 }
 
 
@@ -110,7 +109,7 @@ def train(seat: Seat, row: Row) -> None:
     else:
         from benchmarks.home import hivemind
 
-        stepping = getattr(hivemind, row.method)(seat, model, make_inner)
+        stepping = hivemind.delayed(seat, model, make_inner)
     seat.meet("start")
     end, moments = time.monotonic() + row.seconds, [Moment(0, 0, 0, 0)]
     for count in itertools.count(1):
