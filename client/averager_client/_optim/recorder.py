@@ -33,9 +33,8 @@ class Recorder:
     def replay(self, step: CommittedStep, expand: Callable[[], Payload]) -> bool:
         """Likewise, for a step that came from a donor. It may be one whose mean was lost on its way here."""
         round, self.unanswered = self.unanswered, None
-        is_own = self._work.is_carried_over and self._trainer_id in (
-            c.trainer for c in with_weight(step.plan.contributions)
-        )
+        counted = {contribution.trainer for contribution in with_weight(step.plan.contributions)}
+        is_own = self._work.is_carried_over and self._trainer_id in counted
         if is_own and round and round.is_in(step.plan):
             round.commit_late(step.plan, step.means)
         elif is_own or self._work.is_loaded:

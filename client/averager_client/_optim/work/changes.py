@@ -83,9 +83,8 @@ class LocalSteps(Work):
         return show_own
 
     def save(self) -> Tree:
-        return (
-            super().save() | {"batches": self.batches} | ({"fragments": self.fragments} if self.fragments > 1 else {})
-        )
+        fragments = {"fragments": self.fragments} if self.fragments > 1 else {}
+        return super().save() | {"batches": self.batches} | fragments
 
     def check(self, saved: Mapping[str, Any]) -> None:
         """A keeper's snapshot has no batches, and does not say."""
