@@ -1,6 +1,6 @@
 """DiLoCo (Douillard et al., 2023): many local steps, then one averaged change through outer Nesterov momentum.
 
-Fragments and overlap follow Streaming DiLoCo (Douillard et al., 2025), and top-k SparseLoCo (Sarfi et al., 2025).
+Fragments and overlap follow Streaming DiLoCo, and top-k follows SparseLoCo.
 """
 
 import torch
