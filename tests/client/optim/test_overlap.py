@@ -87,6 +87,16 @@ def test_gradients_are_exactly_one_step_stale_under_a_schedule_set_by_hand(any_s
     assert_identical(*learners)
 
 
+def test_a_median_leaves_out_a_wild_change_but_not_what_came_after_it(swarm):
+    learners = [adder(averager, local_steps=2, overlap=True) for averager in swarm.trainers(3, reduction="median")]
+    for gradient in 1000, 1000, 10:
+        learners[0].push(gradient)
+    for learner, gradient in zip(2 * learners[1:], [1, 2, 1, 2], strict=True):
+        learner.push(gradient)
+    settle(*learners)
+    assert [shown(learner)["a"] for learner in learners] == [14, 4, 4]
+
+
 def test_batches_are_gathered_while_a_step_travels(swarm):
     options = {"overlap": True, "target_batch_size": 2 * BATCH}
     early, late = (Learner(averager, Dial(), plain_sgd, **options) for averager in swarm.trainers(2))

@@ -21,6 +21,7 @@ from averager_client._optim.losses import Losses
 from averager_client._optim.stepper import Stepper
 from tests.simulation.network import ignore
 from tests.simulation.seeds import failure_of
+from tests.simulation.training.replica import OverlappedChainWork
 from tests.simulation.training.stories import story_of
 
 MOST_SEEDS = 300
@@ -162,3 +163,8 @@ def test_a_last_trainer_that_leaves_before_the_keeper_has_its_steps(monkeypatch,
 def test_weights_that_are_replaced_without_a_word(monkeypatch, finds):
     monkeypatch.setattr(Losses, "before_adopting", ignore)
     finds("unwarned", seed=27)
+
+
+def test_work_that_a_failed_round_loses_while_training_goes_on(monkeypatch, finds):
+    monkeypatch.setattr(OverlappedChainWork, "_take_back", ignore)
+    finds("are in no step and were not dropped", seed=7)
