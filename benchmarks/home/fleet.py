@@ -1,7 +1,6 @@
 """Four trainers on home links, and a server in a data centre."""
 
 import contextlib
-import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ import torch
 
 from averager_client import Averager
 from benchmarks.hosts import network
-from benchmarks.rounds.fleet import helper
+from benchmarks.rounds.fleet import environment_for, helper
 from benchmarks.training.fleet import TRAINERS, Board, Fleet, Seat, seat_process
 
 UP_MBIT, DOWN_MBIT, SERVER_MBIT = 20, 200, 1000
@@ -34,8 +33,7 @@ def launch(method: str, job: Callable[[Seat], None], *, behind_nat: bool = True)
                 host.make_undialable()
             board.post(f"seat-{index}", Seat(method, index, ips, UP_MBIT, secret, board))
         board.post("job", job)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("AVERAGER_")}
-        stack.enter_context(helper(centre, centre, secret, environment | {"OMP_NUM_THREADS": "1"}))
+        stack.enter_context(helper(centre, centre, secret, environment_for(None)))
         yield Fleet(board, [stack.enter_context(seat_process(h, __name__, board, i)) for i, h in enumerate(homes)])
 
 

@@ -21,7 +21,7 @@ from benchmarks.home import task
 from benchmarks.home.methods import LOCAL_STEPS, METHODS, Stepping
 from benchmarks.training.fleet import TRAINERS
 
-BATCHES_A_FLIGHT = 4  # as on the links of `busy.py`
+BATCHES_A_FLIGHT = 4  # a second, at the batch time of `busy.py`
 
 
 class Row(NamedTuple):

@@ -64,7 +64,7 @@ def fleet_for(system: str, row: Row) -> Iterator[Fleet]:
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         installed = install(system, scratch / system) if system in RELEASES else None
-        environment = _environment(installed)
+        environment = environment_for(installed)
         hosts = stack.enter_context(network(len(links), round_trip_ms=row.round_trip_ms))
         for host, mbit in zip(hosts, links, strict=True):
             if mbit:
@@ -123,7 +123,7 @@ def _trainer(host: Host, scratch: Path, environment: dict[str, str]) -> Iterator
             process.kill()
 
 
-def _environment(installed: Path | None) -> dict[str, str]:
+def environment_for(installed: Path | None) -> dict[str, str]:
     """One torch thread, in servers and helper processes too, and none of the user's own Averager settings."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AVERAGER_")}
     if installed:  # Without a safe path, `python -m` would put today's code in the working directory first.

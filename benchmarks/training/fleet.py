@@ -1,7 +1,6 @@
 """Four trainer processes, each on a fresh host. They talk to the benchmark, and meet, through a shared directory."""
 
 import contextlib
-import os
 import pickle
 import secrets
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.hosts import Host, network
-from benchmarks.rounds.fleet import PRIVATE_SHM, MeasurementError
+from benchmarks.rounds.fleet import PRIVATE_SHM, MeasurementError, environment_for
 
 TRAINERS = 4
 POLL_S = 0.02
@@ -106,12 +105,11 @@ def launch(module: str, system: str, mbit: float | None) -> Iterator[Fleet]:
 
 @contextlib.contextmanager
 def seat_process(host: Host, module: str, board: Board, index: int) -> Iterator[subprocess.Popen[bytes]]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AVERAGER_")}
     with (board.directory / "log").open("a") as log:
         process = subprocess.Popen(
             [*host.prefix, *PRIVATE_SHM, sys.executable, "-m", module, str(board.directory), str(index)],
             cwd=Path(__file__).parents[2],
-            env=inherited | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "TMPDIR": str(board.directory)},
+            env=environment_for(None) | {"TMPDIR": str(board.directory)},
             stdout=log,
             stderr=log,
         )

@@ -74,8 +74,11 @@ class ScaledCodec(Codec, abc.ABC):
 
     def decode(self, data: Bytes, scales: Bytes, out: torch.Tensor) -> torch.Tensor:
         factors = to_device(view_as(scales, torch.float32), out.device)
-        super().decode(data, scales, out).view(-1, BLOCK).mul_(factors.view(-1, 1))
+        self.unscaled(data, out).view(-1, BLOCK).mul_(factors.view(-1, 1))
         return out
+
+    def unscaled(self, data: Bytes, out: torch.Tensor) -> torch.Tensor:
+        return super().decode(data, b"", out)
 
     def is_finite(self, data: Bytes, scales: Bytes) -> bool:
         if self.storage.is_floating_point and not super().is_finite(data, scales):

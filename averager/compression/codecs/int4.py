@@ -4,7 +4,6 @@ import torch
 
 from averager.compression.codecs.base import Bytes, ScaledCodec, to_bytes, view_as
 from averager.compression.devices import to_device
-from averager.wire.vector import BLOCK
 
 _LOTTERY_BITS = 10
 
@@ -29,10 +28,9 @@ class Int4(ScaledCodec):
         wins = lots.lt_(scaled.abs()).copysign_(scaled)
         return _packed(torch.where(scaled.round_() == 0, wins, scaled, out=scaled)), to_bytes(scales)
 
-    def decode(self, data: Bytes, scales: Bytes, out: torch.Tensor) -> torch.Tensor:
+    def unscaled(self, data: Bytes, out: torch.Tensor) -> torch.Tensor:
         pairs = to_device(view_as(data, torch.int8), out.device)
         out[0::2], out[1::2] = pairs << 4 >> 4, pairs >> 4
-        out.view(-1, BLOCK).mul_(to_device(view_as(scales, torch.float32), out.device).view(-1, 1))
         return out
 
 

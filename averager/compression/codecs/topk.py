@@ -52,9 +52,9 @@ class Topk(Codec):
         tiles, positions, _ = self._unpacked(data)
         if (positions >= self._tile).any():
             return f"a position is {positions.max()}, in a tile of {self._tile} values"
-        return (
-            "a position is repeated or out of order" if (np.diff(tiles * self._tile + positions) <= 0).any() else None
-        )
+        if (np.diff(tiles * self._tile + positions) <= 0).any():
+            return "a position is repeated or out of order"
+        return None
 
     def is_finite(self, data: Bytes, scales: Bytes) -> bool:
         return bool(np.abs(np.frombuffer(scales, "<f4")).max() <= LARGEST_SUM)

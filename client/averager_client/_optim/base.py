@@ -62,8 +62,8 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         self._work_type, self._overlaps = work_type, overlap
         self._team = team = team_for(model, wrapped, self._trainer.ranks, offload=parse_switch(offload, "offload"))
         super().__init__(wrapped, shows_state=self._work_type.steps_locally or not team.placement.is_offloaded)
-        self._constants = pb.Training(target_batch_size=target_batch_size, waits_when_alone=waits_when_alone)
-        method = Method(self._kind, terms, self._constants, self._new_work, self._settings, advance, overlap)
+        constants = pb.Training(target_batch_size=target_batch_size, waits_when_alone=waits_when_alone)
+        method = Method(self._kind, terms, constants, self._new_work, self._settings, advance, overlap)
         self._life = life = Lifecycle(model, wrapped, self._trainer, team, method)
         self._trainer.before_leaving = self._before_leaving
         for optimizer in wrapped.with_modes:  # a script may call either's, and only these keep the replica intact

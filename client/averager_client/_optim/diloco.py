@@ -58,12 +58,11 @@ class DiLoCo(SwarmWrapper[LocalSteps]):
         when_alone: str = "raise",
     ) -> None:
         require_instance(averager, Averager, "averager")
-        self._local_steps, self._fragments = (
-            parse_count(local_steps, "local_steps"),
-            parse_count(fragments, "fragments"),
-        )
+        self._local_steps = parse_count(local_steps, "local_steps")
+        self._fragments = parse_count(fragments, "fragments")
         target, overlap = parse_target(target_batch_size), parse_switch(overlap, "overlap")
-        _require_enough_for(self._fragments, self._local_steps, inner)
+        if self._fragments > 1:
+            _require_enough_for(self._fragments, self._local_steps, inner)
         if averager._trainer.compression.is_sparse:  # its error buffer takes the place of momentum
             outer_lr = 1.0 if isinstance(outer_lr, _Default) else outer_lr
             outer_momentum = 0.0 if isinstance(outer_momentum, _Default) else outer_momentum
@@ -104,5 +103,5 @@ def _require_enough_for(fragments: int, local_steps: int, inner: Optimizers) -> 
     if fragments > local_steps:
         raise ConfigError(f"fragments={fragments} needs at least as many local_steps, found {local_steps}.")
     tensors = sum(parameter.requires_grad for group in wrap(inner, None).groups for parameter in group["params"])
-    if fragments > max(tensors, 1):
+    if fragments > tensors:
         raise ConfigError(f"fragments={fragments} needs at least as many trainable tensors, found {tensors}.")

@@ -37,10 +37,10 @@ Write = Callable[[], RoundResult]
 class RoundFuture:
     """A round that runs in the background. Only `average_async` makes one."""
 
-    def __init__(self, work: Callable[[], Write], reason: Callable[[], str], waits: Waits | None = None) -> None:
+    def __init__(self, work: Callable[[], Write], reason: Callable[[], str], waits: Waits) -> None:
         """`work` runs on a thread of its own, and returns the function that writes the tensors."""
         self._arrival: Future[Write] | None = on_own_thread(work)
-        self._reason, self._waits = reason, waits or Waits()
+        self._reason, self._waits = reason, waits
         self._result: RoundResult | None = None
 
     def done(self) -> bool:
