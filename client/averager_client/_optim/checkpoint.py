@@ -58,13 +58,15 @@ class Checkpoint:
             raise ConfigError(f"The state was saved on rank {state['rank']}, and only rank 0's holds anything.")
         if state.get("kind") != kind:
             raise MismatchError(f"The state was saved by {state.get('kind')}, and this is a {kind}.")
-        self._compressor = load_states(state.get("compressor"), rank).get(OPTIMIZER_KEY)
         self.is_evaluating = bool(state.get("is_evaluating"))
         with reading():
             self._shared, own = plain_copy(state["shared"]), state["own"]
             tensors = {part: {name: t.detach() for name, t in own[part].items()} for part in ("tensors", "buffers")}
             self._own = own | tensors | {"samples": int(own["samples"]), "used": set(own["used"])}
             self.shapes = shapes_of(self._shared["weights"])
+        self._compressor = load_states(state.get("compressor"), rank, in_fragments="fragments" in own).get(
+            OPTIMIZER_KEY
+        )
 
     def check(self, work: Work) -> None:
         with reading():

@@ -29,14 +29,14 @@ def save_states(rank: int, keys: Mapping[str, KeyState]) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "rank": rank, "keys": saved}
 
 
-def load_states(state: object, rank: int) -> dict[str, CompressorState]:
-    """Checks the whole state before any of it is used."""
+def load_states(state: object, rank: int, *, in_fragments: bool = False) -> dict[str, CompressorState]:
+    """Checks the whole state before any of it is used. A fragment that has never been sent has no buffers."""
     state = require_format(state, FORMAT, VERSION, "Averager")
     with reading():
         if state["rank"] != rank:
             saved, current = map(rank_in_words, (state["rank"], rank))
             raise MismatchError(f"The state was saved with {saved}, and this Averager uses {current}.")
-        return {key: _load_state(saved, rank) for key, saved in state["keys"].items()}
+        return {key: _load_state(saved, rank, in_fragments) for key, saved in state["keys"].items()}
 
 
 @contextmanager
@@ -58,14 +58,15 @@ def require_format(state: object, name: str, version: int, owner: str) -> Mappin
     return state
 
 
-def _load_state(saved: Mapping[str, Any], rank: int) -> CompressorState:
+def _load_state(saved: Mapping[str, Any], rank: int, in_fragments: bool) -> CompressorState:
     shapes = {name: tuple(map(int, shape)) for name, shape in saved["shapes"].items()}
     state = CompressorState(shapes, float(saved["weight"]), _copies(saved["errors"]), _copies(saved["bases"]))
     errors = {name: size for name, shape in shapes.items() if (size := as_matrix(shape, rank))} if rank else shapes
     bases = {name: (n, rank) for name, (_, n) in errors.items()} if rank else {}
-    # A tensor that has never been sent has no buffers.
-    for tensors, expected in (state.bases, bases), (state.errors, errors):
-        if not shapes_of(tensors).items() <= expected.items():
+    # A trainer that has only ever received has no error buffers.
+    for tensors, expected in (state.bases, bases), (state.errors, errors if state.errors else {}):
+        found = shapes_of(tensors)
+        if not (found.items() <= expected.items() if in_fragments else found == expected):
             raise ValueError("its buffers do not fit its shapes")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("a buffer is not finite")

@@ -58,6 +58,18 @@ def test_the_error_buffer_survives_a_checkpoint(swarm, compression):
     assert not results[0]["weight"].equal(results[2]["weight"])
 
 
+@pytest.mark.parametrize(
+    ("compression", "part"), [("int4", "errors"), ("powersgd:1", "errors"), ("powersgd:1", "bases")]
+)
+def test_a_state_that_lacks_one_buffer_is_damaged(swarm, compression, part):
+    averager = swarm.trainer(min_trainers=1, compression=compression)
+    averager.average({"a": noise(64, 64), "b": noise(64, 64)})
+    state = averager.state_dict()
+    del state["keys"][""][part]["a"]
+    with pytest.raises(ConfigError, match="its buffers do not fit its shapes"):
+        averager.load_state_dict(state)
+
+
 def test_int4_shares_a_round_with_other_dense_codecs_and_takes_a_median(swarm):
     trainers = [swarm.trainer(min_trainers=3, compression=c, reduction="median") for c in ("int4", "fp16", "int4")]
     average_together(trainers, tensors := [torch.full((300,), value) for value in (1.0, 2.0, 100.0)])
