@@ -59,7 +59,7 @@ def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.rounds",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {row.name:<12}{row.title}" for row in ROWS.values()),
+        epilog="rows:\n" + "\n".join(f"  {row.name:<14}{row.title}" for row in ROWS.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     names = [*ROWS, *STUDIES]

@@ -26,6 +26,7 @@ class Row:
 
 _EVEN = {"values": 9_500_000, "links": (100,) * 4}
 _SLOW = {"values": 1_600_000, "links": (20,) * 4, "warmup_rounds": 8, "rivals": ()}
+_FAR = {"values": 20_000, "layers": 1, "round_trip_ms": 200, "warmup_rounds": 4}
 
 ROWS = {
     row.name: row
@@ -35,6 +36,8 @@ ROWS = {
         Row("distant", "the same at a round trip of 100 ms", **_EVEN, round_trip_ms=100, baseline="shaped"),
         Row("slow", "1.6M values at 20 Mbit/s", **_SLOW),
         Row("helped", "the same with a helper at 1000 Mbit/s", **_SLOW, helper_mbit=1000, baseline="slow"),
+        Row("far", "20,000 values at a round trip of 200 ms", **_FAR, rivals=("gloo",)),
+        Row("far-powersgd", "the same with PowerSGD", **_FAR, powersgd_rank=4, rivals=(), baseline="far"),
         Row("tiny", "1,000 values", values=1000, layers=1, warmup_rounds=5),
         Row("large", "25M values"),
         Row("plaintext", "25M values, no TLS", tls=False, rivals=("gloo",)),
