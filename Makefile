@@ -62,6 +62,7 @@ test-examples: .venv-examples/installed
 	.venv-examples/bin/pytest --confcutdir tests/examples tests/examples
 
 bench-scale: .venv/installed
+	$(BIN)/python -m benchmarks.keys
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m tests.simulation.scale
 

@@ -1,6 +1,7 @@
 """Trains with one system until the held-out loss reaches a target, and finds what that cost."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Finish:
     cost: Cost
     loss: float
     reached: bool
+    batch_seconds: float  # the median, over the whole run
 
 
 def race(system: str, target_loss: float, limit_s: float) -> Finish:
@@ -46,7 +48,12 @@ def race(system: str, target_loss: float, limit_s: float) -> Finish:
     for checkpoint in checkpoints:
         if (loss := score(checkpoint)) <= target_loss:
             break
-    return Finish(checkpoint.cost, loss, reached=loss <= target_loss)
+    return Finish(checkpoint.cost, loss, loss <= target_loss, _batch_seconds([each.cost for each in checkpoints]))
+
+
+def _batch_seconds(costs: list[Cost]) -> float:
+    spans = itertools.pairwise([Cost(0, 0, 0), *costs])
+    return statistics.median((end.seconds - start.seconds) / (end.batches - start.batches) for start, end in spans)
 
 
 def _watch(fleet: Fleet, is_enough: Callable[[Checkpoint], bool], limit_s: float) -> list[Checkpoint]:

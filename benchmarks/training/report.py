@@ -9,7 +9,8 @@ from benchmarks.training.systems import SYSTEMS
 
 RACE_LEGEND = (
     "Until the held-out loss is {target:g} nats a byte. Sent: by an average host, headers included. "
-    "Batches: of one trainer. Ours: our fastest setting. With > or <, the system ran out of time."
+    "Batches: of one trainer, and their median time. Ours: our fastest setting. "
+    "With > or <, the system ran out of time."
 )
 MEMORY_LEGEND = (
     "The worst trainer's peak resident memory, with the fp16 codec, beyond the model, its gradients and AdamW's state."
@@ -17,7 +18,7 @@ MEMORY_LEGEND = (
 
 
 def race_table(finishes: dict[str, Finish], target_loss: float) -> Table:
-    headings = ["seconds", "sent MB", "batches", "loss", "time, ours ÷ this", "bytes, ours ÷ this"]
+    headings = ["seconds", "sent MB", "batches", "ms a batch", "loss", "time, ours ÷ this", "bytes, ours ÷ this"]
     table = _table("system", headings, RACE_LEGEND.format(target=target_loss))
     ours = [finish for system, finish in finishes.items() if SYSTEMS[system].is_ours and finish.reached]
     best = min(ours, key=lambda finish: finish.cost.seconds, default=None)
@@ -44,7 +45,7 @@ def _table(subject: str, headings: list[str], legend: str) -> Table:
 def _figures(finish: Finish) -> list[str]:
     cost, bound = finish.cost, "" if finish.reached else "> "
     spent = f"{cost.seconds:.1f}", f"{cost.bytes_sent / 1e6:.2f}", str(cost.batches)
-    return [*(bound + figure for figure in spent), f"{finish.loss:.3f}"]
+    return [*(bound + figure for figure in spent), f"{1000 * finish.batch_seconds:.0f}", f"{finish.loss:.3f}"]
 
 
 def _ratios(ours: Finish, this: Finish) -> list[str]:
