@@ -20,6 +20,7 @@ SEEDS ?= 100000
 FIRST ?= 0
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS) --first $(FIRST)
+	$(BIN)/python -m tests.simulation.sweeps
 
 # For less than everything: make conformance ARGS="-k SOAP". Unless offline, GaLore's imports download a kernel.
 conformance: .venv-conformance/installed

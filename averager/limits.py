@@ -18,6 +18,7 @@ PEERS = 1024
 TRAINERS = 4096
 RUNS = 256
 REVOCATIONS = 4096
+FORECASTS = 256
 ENDED_ORIGINS = 16  # that a directive lists
 
 # Of one round.

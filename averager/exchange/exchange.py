@@ -57,6 +57,7 @@ class Exchange:
         self._sources = dict(sources)
         self._receives = any(contribution.peer == me for contribution in plan.contributions)
         self._parts = [part for part in parts_of(plan) if part.peer == me]
+        self._weights = [c.weight for c in plan.contributions if c.peer == me and not c.is_keeper]
         self._exact_from = exact_from(plan)
         self._routes: list[_Route] = []
         self._uploaded_bytes = 0
@@ -78,9 +79,12 @@ class Exchange:
             spawn(self._guard(route, self._download(route)))
         spawn(self._watch(spawn, heartbeat_seconds))
 
-    def close(self) -> list[Encoded]:
-        """Ends every stream and task, reads no source again, and returns the mean if all of it is staged."""
-        mean = self._staged.chunks() if self._staged and self._is_whole() else []
+    def mean(self) -> list[Encoded]:
+        """Empty unless all of it is staged."""
+        return self._staged.chunks() if self._staged and self._is_whole() else []
+
+    def close(self) -> None:
+        """Ends every stream and task, and reads no source again."""
         self._over.set()
         routes, self._routes, self._sources, self._staged = self._routes, [], {}, None
         for route in routes:
@@ -88,7 +92,6 @@ class Exchange:
             route.advanced.notify()
         if self.reducer:
             self.reducer.close()
-        return mean
 
     @property
     def bytes_sent(self) -> int:
@@ -100,7 +103,7 @@ class Exchange:
         return [meter.flow() for meter in (*uploads, *means)]
 
     async def _upload(self, route: _Route) -> None:
-        await route.lane.open()
+        await route.lane.open(self._weights)
         window = self._window(route)
         for index, (start, stop) in enumerate(route.ranges if self._parts else ()):
             while index >= route.received + window and not self._over.is_set():

@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import itertools
+from collections.abc import Sequence
 
 from averager.compression.chunks import Encoded
 from averager.errors import ProtocolError
@@ -25,7 +26,8 @@ class Lane(abc.ABC):
     """Its methods raise the errors above, `AttemptOver`, or `ProtocolError` for a mean that cannot be used."""
 
     @abc.abstractmethod
-    async def open(self) -> None: ...
+    async def open(self, weights: Sequence[float]) -> None:
+        """Takes those of this peer's trainers, in the plan's order."""
 
     @abc.abstractmethod
     async def send(self, chunk: Encoded) -> None: ...
@@ -46,8 +48,8 @@ class OwnLane(Lane):
     def __init__(self, reducer: Reducer) -> None:
         self._reducer, self._indices = reducer, itertools.count()
 
-    async def open(self) -> None:
-        self._reducer.admit(self._reducer.peer)
+    async def open(self, weights: Sequence[float]) -> None:
+        await self._reducer.admit(self._reducer.peer, weights)
 
     async def send(self, chunk: Encoded) -> None:
         try:

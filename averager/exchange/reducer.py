@@ -1,12 +1,14 @@
 """One share of one attempt, at its reducer.
 
 A range is reduced once every part of it is here. The result is encoded once, and everyone gets those same bytes.
+A forecast does not have the weights, so under one nothing is summed until every sender has declared its own.
 """
 
+import copy
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -14,9 +16,10 @@ from averager.compression.chunks import Encoded, encode_mean
 from averager.compression.staging import EncodedVector
 from averager.errors import ProtocolError
 from averager.exchange.meter import FlowMeter
-from averager.exchange.parts import exact_from, median, parts_of, share_ranges, weighted_sum
+from averager.exchange.parts import Part, exact_from, median, parts_of, share_ranges, weighted_sum
 from averager.tasks import Signal
 from averager.wire import pb
+from averager.wire.checks import check_weights
 from averager.wire.formats import FORMATS
 from averager.wire.vector import dtype_at
 
@@ -31,29 +34,38 @@ class AttemptOver(Exception):
 
 class Reducer:
     def __init__(self, plan: pb.Plan, share: pb.Share, staged: EncodedVector, report: Reporter) -> None:
-        self.plan, self.peer = plan, share.peer
+        self.plan, self.peer = copy.copy(plan) if plan.is_forecast else plan, share.peer
         self.ranges = share_ranges(plan, share)
         self.meters: dict[str, FlowMeter] = {}
         self.bytes_sent = 0
         self._staged: EncodedVector | None = staged
         self._report = report
         self._exact_from = exact_from(plan)
-        self._parts = parts_of(plan)
+        self._parts: list[Part] = []
         self._dtypes: dict[str, list[pb.WireDtype]] = {}  # of each sender's chunks for one range
-        for part in self._parts:
-            self._dtypes.setdefault(part.peer, []).append(part.dtype)
-        self._inboxes: dict[str, deque[Encoded]] = {sender: deque() for sender in self._dtypes}
+        self._inboxes: dict[str, deque[Encoded]] = {}
         self._unopened = {contribution.peer for contribution in plan.contributions}
+        self._undeclared: dict[str, list[pb.Contribution]] = {}  # by sender
         self._refusals: dict[str, ProtocolError] = {}
-        self._norms = [0.0] * len(self._parts)
+        self._norms: list[float] = []
         self._means: list[tuple[Encoded, float]] = []  # each with the time that it was ready
-        self._advanced = Signal()
+        self._advanced, self._declared = Signal(), Signal()
+        for line in self.plan.contributions if plan.is_forecast else ():
+            if not line.is_keeper:
+                self._undeclared.setdefault(line.peer, []).append(line)
+        if not self._undeclared:
+            self._expect_parts()
 
-    def admit(self, sender: str) -> int:
+    async def admit(self, sender: str, weights: Sequence[float]) -> int:
         """Returns how many chunks the sender must upload."""
         if sender not in self._unopened:
             raise ProtocolError(f"peer {sender!r} has no stream left to open in this attempt")
         self._unopened.remove(sender)
+        if sender in self._undeclared:
+            self._declare(sender, weights)
+        while self._undeclared:
+            self._raise_if_over()
+            await self._declared.wait()
         return len(self.ranges) * len(self._dtypes.get(sender, ()))
 
     async def add(self, sender: str, chunk: Encoded) -> None:
@@ -88,6 +100,26 @@ class Reducer:
         self._staged, self._means = None, []
         self._inboxes.clear()
         self._advanced.notify()
+        self._declared.notify()
+
+    def _declare(self, sender: str, weights: Sequence[float]) -> None:
+        try:
+            check_weights(weights, len(self._undeclared[sender]))
+        except ProtocolError as error:
+            self.refuse(sender, error)
+            raise
+        for line, weight in zip(self._undeclared.pop(sender), weights, strict=True):
+            line.weight = weight
+        if not self._undeclared:
+            self._expect_parts()
+            self._declared.notify()
+
+    def _expect_parts(self) -> None:
+        self._parts = parts_of(self.plan)
+        self._norms = [0.0] * len(self._parts)
+        for part in self._parts:
+            self._dtypes.setdefault(part.peer, []).append(part.dtype)
+            self._inboxes[part.peer] = deque()
 
     def _advance(self) -> None:
         assert self._staged is not None

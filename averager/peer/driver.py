@@ -71,10 +71,11 @@ class Driver:
         self._is_update_due = self._is_halted = False
 
     @contextmanager
-    def input(self, *, batched: bool = False) -> Iterator[Node]:
+    def input(self, *, batched: bool = False, can_wait: bool = False) -> Iterator[Node]:
         """Inputs to the node go inside this, and an update follows. Batched ones share an update, a moment later.
 
-        Messages that every peer may send at once are batched, and so is any input from an effect's handler.
+        Messages that every peer may send at once are batched, and so is any input from an effect's handler. One that
+        can wait does so for the next update, which is a heartbeat away at most.
         """
         if not batched:
             self._update_if_due()  # else this input could overtake the effects of earlier ones
@@ -82,6 +83,8 @@ class Driver:
             self.node.advance(time.monotonic())
         with self._halting_on_error(passing=ProtocolError):
             yield self.node
+        if can_wait:
+            return
         was_due, self._is_update_due = self._is_update_due, True
         if not batched:
             self._update_if_due()
@@ -198,11 +201,13 @@ class Driver:
     async def _read(self, stream_id: StreamId, queue: _SendQueue, stream: Stream) -> None:
         try:
             while (data := await stream.receive_bytes()) is not None:
-                with self.input(batched=not isinstance(stream, Call)) as node:
-                    if isinstance(stream, Call):
+                if isinstance(stream, Call):
+                    with self.input() as node:
                         node.on_order(stream_id, parse(pb.Order, data))
-                    else:
-                        node.on_notice(stream_id, parse(pb.Notice, data))
+                else:
+                    notice = parse(pb.Notice, data)
+                    with self.input(batched=True, can_wait=self.node.can_wait(notice)) as node:
+                        node.on_notice(stream_id, notice)
         except StreamClosed as error:
             if error.code in ERROR_STATUSES and isinstance(stream, Call):
                 logger.warning("The leader has hung up on this peer: %s.", error)

@@ -1,7 +1,7 @@
 """Both ends of a lane between two peers, over gRPC."""
 
 import asyncio
-import time
+from collections.abc import Sequence
 
 import grpc
 
@@ -51,14 +51,16 @@ class RemoteLane(Lane):
         self._call = Call(connections.to(reducer, self._address), "PeerService/Reduce")
         self._closed = asyncio.Event()
 
-    async def open(self) -> None:
+    async def open(self, weights: Sequence[float]) -> None:
+        self._header.weights.extend(weights)
         await self._send(pb.Upload(header=self._header))
 
     async def send(self, chunk: Encoded) -> None:
         await self._send(pack(pb.Upload(), chunk))
 
     async def ping(self) -> None:
-        if self._reducer in (node := self._driver.node).peers.roster:
+        node = self._driver.node
+        if self._reducer in node.peers.roster and node.member.holds(self._header.attempt):  # a head start may idle
             greeting = bare_greeting(self._reducer)
             answer = await self._driver.dialer.greet(self._address, greeting, node.clock.silence_seconds)
             if isinstance(answer, DialFailure):
@@ -92,10 +94,10 @@ class RemoteLane(Lane):
             raise SendingStopped from None
 
 
-async def serve_lane(stream: Stream, reducer: Reducer, sender: str, spawn: Spawn) -> None:
+async def serve_lane(stream: Stream, reducer: Reducer, header: pb.UploadHeader, opened_at: float, spawn: Spawn) -> None:
     """The reducer's end. It does not report a lost sender, which the sender itself or the leader notices."""
-    opened_at, ended = time.monotonic(), asyncio.Event()
-    if expected := reducer.admit(sender):
+    sender, ended = header.sender, asyncio.Event()
+    if expected := await reducer.admit(sender, header.weights):
         spawn(_read_uploads(stream, reducer, sender, expected, ended))
     try:
         for index in range(len(reducer.ranges)):

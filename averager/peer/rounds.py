@@ -1,11 +1,13 @@
 """Joins the trainers' waiting calls to the node's plans and verdicts, and to the exchanges between them.
 
 - A trainer has at most one waiting call for each key, and each call is answered once.
-- A call gets a mean only from a committed plan that names its serial.
+- A call gets a mean only from a plan that names its serial and phase. A round's last phase must be committed.
 """
 
 import asyncio
 import functools
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -20,7 +22,7 @@ from averager.exchange.reducer import AttemptOver
 from averager.peer.driver import Driver
 from averager.peer.remote_lanes import Connections, RemoteLane, serve_lane
 from averager.swarm import effects
-from averager.tasks import Spawn
+from averager.tasks import Signal, Spawn
 from averager.transport.streams import Stream
 from averager.wire import pb
 
@@ -33,6 +35,7 @@ _MOST_CRASHES = 3  # attempts of one call that may fail unexpectedly, before the
 @dataclass(slots=True)
 class _Waiter:
     serial: int
+    phase: pb.Phase.ValueType
     source: Source
     outcome: asyncio.Future[Outcome]
     bytes_sent: int = 0
@@ -47,9 +50,11 @@ class Rounds:
         self.keepers: dict[str, Callable[[Mean], None]] = {}  # what takes each one's means, by id
         self._exchanges: dict[str, Exchange] = {}
         self._ended: deque[str] = deque(maxlen=_ENDED_ATTEMPTS_KEPT)
+        self._news = weakref.WeakValueDictionary[str, Signal]()  # of the attempts that lanes wait for
         driver.on_halt = self.close
         driver.handlers |= {
             effects.StartExchange: lambda effect: self._start_exchange(effect.plan),
+            effects.HandOver: lambda effect: self._hand_over(effect.plan),
             effects.EndExchange: lambda effect: self._end_exchange(effect.plan, effect.commit),
             effects.Refuse: lambda effect: self._refuse(effect.refusal),
             effects.Disconnect: lambda effect: self._connections.drop(effect.peer),
@@ -61,7 +66,8 @@ class Rounds:
             return self._node.exclusion
         slot = offer.trainer, offer.key
         self._answer(*slot, None)
-        waiter = self._waiters[slot] = _Waiter(offer.serial, source, asyncio.get_running_loop().create_future())
+        outcome = asyncio.get_running_loop().create_future()
+        waiter = self._waiters[slot] = _Waiter(offer.serial, offer.phase, source, outcome)
         with self._driver.input() as node:
             node.member.offer(offer, manifest)
         try:
@@ -80,12 +86,21 @@ class Rounds:
             self.withdraw(trainer, key)
 
     async def serve_lane(self, stream: Stream, header: pb.UploadHeader) -> None:
-        """A sender may hear of a plan before its reducer does, so this waits for the plan."""
-        attempt, seconds = header.attempt, 2 * self._node.clock.silence_seconds
-        await self._driver.updated.until(lambda: attempt in self._exchanges or attempt in self._ended, seconds)
+        """A sender may hear of a plan before its reducer does, or be ready before the reducer's own trainers."""
+        attempt, opened_at, head_starts = header.attempt, time.monotonic(), self._node.member.head_starts
+
+        def is_known() -> bool:
+            return attempt in self._exchanges or attempt in self._ended
+
+        if not is_known() and head_starts.forecasts.get(attempt):
+            with self._driver.input(batched=True):
+                head_starts.on_lane(attempt)
+        news = self._news.setdefault(attempt, Signal())
+        await news.until(is_known, 2 * self._node.clock.silence_seconds)
+        await news.until(lambda: is_known() or not head_starts.forecasts.get(attempt))
         if (exchange := self._exchanges.get(attempt)) is None or exchange.reducer is None:
             raise AttemptOver
-        await serve_lane(stream, exchange.reducer, header.sender, self._spawner_for(exchange.plan))
+        await serve_lane(stream, exchange.reducer, header, opened_at, self._spawner_for(exchange.plan))
 
     def close(self) -> None:
         for slot in list(self._waiters):
@@ -95,6 +110,7 @@ class Rounds:
         self._connections.drop_all()
 
     def _start_exchange(self, plan: pb.Plan) -> None:
+        self._wake_lanes(plan)
         sources = {trainer: waiter.source for trainer, waiter in self._waiters_in(plan).items()}
         # The budget is for what a peer holds for others. An embedded trainer's or a keeper's own mean does not count.
         is_for_others = all(isinstance(s, EncodedVector) and s.budget is self._budget for s in sources.values())
@@ -109,17 +125,28 @@ class Rounds:
         open_lane = functools.partial(RemoteLane, self._connections, plan.attempt)
         exchange.start(self._spawner_for(plan), open_lane, self._node.clock.heartbeat_seconds)
 
+    def _hand_over(self, plan: pb.Plan) -> None:
+        if exchange := self._exchanges.get(plan.attempt):
+            chunks = exchange.mean()
+            for trainer, waiter in self._waiters_in(plan).items():
+                self._answer(trainer, plan.key, Mean(plan, chunks, waiter.bytes_sent + exchange.bytes_sent))
+
     def _end_exchange(self, plan: pb.Plan, commit: bool) -> None:
         self._ended.append(plan.attempt)
+        self._wake_lanes(plan)
+        if commit:
+            self._hand_over(plan)
         if (exchange := self._exchanges.pop(plan.attempt, None)) is None:
             return
-        chunks = exchange.close()
-        for trainer, waiter in self._waiters_in(plan).items():
-            waiter.bytes_sent += exchange.bytes_sent
-            if commit:
-                self._answer(trainer, plan.key, Mean(plan, chunks, waiter.bytes_sent))
         for receive in self._keepers_in(plan) if commit else ():
-            receive(Mean(plan, chunks, 0))
+            receive(Mean(plan, exchange.mean(), 0))
+        exchange.close()
+        for waiter in self._waiters_in(plan).values():
+            waiter.bytes_sent += exchange.bytes_sent
+
+    def _wake_lanes(self, plan: pb.Plan) -> None:
+        if news := self._news.get(plan.attempt):
+            news.notify()
 
     def _report(self, plan: pb.Plan, progress: pb.Progress) -> None:
         if plan.attempt not in self._exchanges:
@@ -127,7 +154,8 @@ class Rounds:
         progress.attempt = plan.attempt
         if progress.reducer not in ("", self._node.peers.me.id) and not progress.bad_sender:
             progress.reason = f"the link to {self._node.peers.name_of(progress.reducer)} failed: {progress.reason}"
-            self._connections.drop(progress.reducer)
+            if self._node.member.holds(plan.attempt):  # a head start is no reason to cut the lanes of other keys
+                self._connections.drop(progress.reducer)
         with self._driver.input() if progress.stage or progress.norms else nullcontext():  # flows alone need no update
             self._node.member.on_progress(progress)
 
@@ -162,7 +190,8 @@ class Rounds:
 
     def _waiters_in(self, plan: pb.Plan) -> dict[str, _Waiter]:
         own = (c for c in plan.contributions if c.peer == self._node.peers.me.id)
-        return {c.trainer: w for c in own if (w := self._waiters.get((c.trainer, plan.key))) and w.serial == c.serial}
+        found = ((c, self._waiters.get((c.trainer, plan.key))) for c in own)
+        return {c.trainer: w for c, w in found if w and (w.serial, w.phase) == (c.serial, plan.phase)}
 
     def _keepers_in(self, plan: pb.Plan) -> list[Callable[[Mean], None]]:
         return [self.keepers[c.trainer] for c in plan.contributions if c.trainer in self.keepers]

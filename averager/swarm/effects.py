@@ -41,6 +41,12 @@ class StartExchange(NamedTuple):
     plan: pb.Plan
 
 
+class HandOver(NamedTuple):
+    """Give the trainers a staged mean before its verdict. It is of a phase that counts nothing."""
+
+    plan: pb.Plan
+
+
 class EndExchange(NamedTuple):
     """Stop an attempt. On commit its staged mean goes to the trainers that still wait for it."""
 
@@ -85,4 +91,5 @@ class Log(NamedTuple):
 
 
 _Connecting = Greet | Dial | Send | HangUp | Disconnect
-Effect = _Connecting | StartExchange | EndExchange | Refuse | ServeState | Revoke | SaveDirective | Log
+_Averaging = StartExchange | HandOver | EndExchange | Refuse
+Effect = _Connecting | _Averaging | ServeState | Revoke | SaveDirective | Log

@@ -26,7 +26,7 @@ from averager.swarm.roles.seeker import Follow, Lead, Seeker
 from averager.swarm.state import Clock, Directives, KnownPeers, Ledger, NodeState, Outbox, Revocations
 from averager.text import sentence
 from averager.wire import pb
-from averager.wire.checks import check_greeting, check_order
+from averager.wire.checks import check_greeting
 from averager.wire.greetings import Cause, DialFailure, GreetingResult, bare_greeting, describe, leads, revoked_reason
 
 
@@ -79,8 +79,7 @@ class Node:
             if (fault := self._joining.permanent_fault()) is not None:
                 self.member.refuse_all(fault, sentence("; ".join(self._joining.troubles())))
             self.member.update(is_stranded=self.is_stranded)
-            self._update_role(role)
-            if self.role is role and not (isinstance(role, Leader) and self.member.changed):
+            if not self._update_role(role) and self.role is role:
                 break
         if self.revocations.is_revoked(self.peers.me.id):  # last, so that a revoked leader still passes it on
             self.exclude(pb.FAULT_AUTH, revoked_reason(invite_of(self.peers.me.id)))
@@ -121,6 +120,10 @@ class Node:
                 answer.leadership.leader.address = address
             self._look_for_rival(answer)
 
+    def can_wait(self, notice: pb.Notice) -> bool:
+        """Whether it needs no update of its own. A leader's updates would else grow with its followers' heartbeats."""
+        return isinstance(self.role, Leader) and notice.report.is_heartbeat
+
     def on_notice(self, stream: StreamId, notice: pb.Notice) -> None:
         if isinstance(self.role, Leader):
             self.role.on_notice(stream, notice)
@@ -132,7 +135,6 @@ class Node:
             return
         if (role := self._following_on(stream)) is None:
             return
-        check_order(order)
         role.on_order(order)
         if order.HasField("rejection"):
             self.exclude(pb.FAULT_PEER, order.rejection)
@@ -206,7 +208,8 @@ class Node:
     def _following_on(self, stream: StreamId) -> Follower | None:
         return self.role if isinstance(self.role, Follower) and self.role.stream == stream else None
 
-    def _update_role(self, role: Seeker | Follower | Leader) -> None:
+    def _update_role(self, role: Seeker | Follower | Leader) -> bool:
+        """Returns whether the same role needs another update."""
         if isinstance(role, Seeker):
             choice = role.update()
             if peer := role.exited_during_stall():  # nobody is left to say whether they finished, which is likeliest
@@ -229,9 +232,11 @@ class Node:
             role.resign(pb.Order(redirect=pb.Leadership(leader=holder)))
             self._seek(hint=holder.address)
         else:
-            role.update()
+            return role.update()
+        return False
 
     def _take_role(self, choice: Follow | Lead | None) -> None:
+        self.member.head_starts.drop_all()
         if isinstance(choice, Follow):
             detour = f", which this peer cannot reach, through {choice.address}" if choice.carrier else ""
             self.outbox.log(f"Following {describe(choice.leader)}{detour}", warning=bool(choice.carrier))
@@ -247,6 +252,7 @@ class Node:
     def _seek(self, *, gone: str = "", hint: str = "") -> None:
         if isinstance(self.role, Follower):
             self.role.hang_up()
+        self.member.head_starts.drop_all()
         self.role = Seeker(self._state, self._contacts, self._joining.addresses, gone, hint)
 
     def _look_for_rival(self, greeting: pb.Greeting) -> None:

@@ -16,7 +16,7 @@ from averager.v1 import tensor_pb2 as averager_dot_v1_dot_tensor__pb2
 from averager.v1 import training_pb2 as averager_dot_v1_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61verager/v1/peer.proto\x12\x0b\x61verager.v1\x1a\x17\x61verager/v1/swarm.proto\x1a\x18\x61verager/v1/tensor.proto\x1a\x1a\x61verager/v1/training.proto\"/\n\x0cUploadHeader\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x0e\n\x06sender\x18\x02 \x01(\t\"b\n\x06Upload\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.averager.v1.UploadHeaderH\x00\x12#\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x12.averager.v1.ChunkH\x00\x42\x06\n\x04kind\"\"\n\rStatusRequest\x12\x11\n\tforwarded\x18\x01 \x01(\x08\"\xbe\x01\n\rTrainerStatus\x12%\n\x07trainer\x18\x01 \x01(\x0b\x32\x14.averager.v1.Trainer\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12%\n\x07waiting\x18\x03 \x03(\x0b\x32\x14.averager.v1.Waiting\x12\x17\n\x0f\x61waited_seconds\x18\x04 \x01(\x01\x12\x16\n\x0e\x63lipped_rounds\x18\x05 \x01(\x04\x12\x0f\n\x07\x63lipped\x18\x06 \x01(\x08\x12\x0f\n\x07\x61t_head\x18\x07 \x01(\x08\"R\n\x0cKeeperStatus\x12#\n\x06keeper\x18\x01 \x01(\x0b\x32\x13.averager.v1.Keeper\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12\x0f\n\x07\x61t_head\x18\x03 \x01(\x08\"[\n\tRunStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cmin_trainers\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\x04\x12\x1a\n\x12last_round_seconds\x18\x04 \x01(\x01\"Q\n\nPeerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmeasured_mbps\x18\x02 \x01(\x01\x12\r\n\x05share\x18\x03 \x01(\x01\x12\x11\n\tsaturated\x18\x04 \x01(\x08\".\n\x07\x46\x61ilure\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x9e\x02\n\x06Status\x12#\n\x06roster\x18\x01 \x01(\x0b\x32\x13.averager.v1.Roster\x12,\n\x08trainers\x18\x02 \x03(\x0b\x32\x1a.averager.v1.TrainerStatus\x12\x10\n\x08troubles\x18\x03 \x03(\t\x12$\n\x04runs\x18\x04 \x03(\x0b\x32\x16.averager.v1.RunStatus\x12&\n\x05peers\x18\x05 \x03(\x0b\x32\x17.averager.v1.PeerStatus\x12&\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x14.averager.v1.Failure\x12\r\n\x05\x61sked\x18\x07 \x01(\t\x12*\n\x07keepers\x18\x08 \x03(\x0b\x32\x19.averager.v1.KeeperStatus2\xdb\x02\n\x0bPeerService\x12\x35\n\x05Greet\x12\x15.averager.v1.Greeting\x1a\x15.averager.v1.Greeting\x12\x35\n\x06\x46ollow\x12\x13.averager.v1.Notice\x1a\x12.averager.v1.Order(\x01\x30\x01\x12\x35\n\x06Reduce\x12\x13.averager.v1.Upload\x1a\x12.averager.v1.Chunk(\x01\x30\x01\x12\x30\n\x04Take\x12\x11.averager.v1.Wish\x1a\x13.averager.v1.Parcel0\x01\x12\x37\n\x04Give\x12\x13.averager.v1.Parcel\x1a\x16.averager.v1.Heartbeat(\x01\x30\x01\x12<\n\tGetStatus\x12\x1a.averager.v1.StatusRequest\x1a\x13.averager.v1.Statusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61verager/v1/peer.proto\x12\x0b\x61verager.v1\x1a\x17\x61verager/v1/swarm.proto\x1a\x18\x61verager/v1/tensor.proto\x1a\x1a\x61verager/v1/training.proto\"@\n\x0cUploadHeader\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x0e\n\x06sender\x18\x02 \x01(\t\x12\x0f\n\x07weights\x18\x03 \x03(\x01\"b\n\x06Upload\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.averager.v1.UploadHeaderH\x00\x12#\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x12.averager.v1.ChunkH\x00\x42\x06\n\x04kind\"\"\n\rStatusRequest\x12\x11\n\tforwarded\x18\x01 \x01(\x08\"\xbe\x01\n\rTrainerStatus\x12%\n\x07trainer\x18\x01 \x01(\x0b\x32\x14.averager.v1.Trainer\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12%\n\x07waiting\x18\x03 \x03(\x0b\x32\x14.averager.v1.Waiting\x12\x17\n\x0f\x61waited_seconds\x18\x04 \x01(\x01\x12\x16\n\x0e\x63lipped_rounds\x18\x05 \x01(\x04\x12\x0f\n\x07\x63lipped\x18\x06 \x01(\x08\x12\x0f\n\x07\x61t_head\x18\x07 \x01(\x08\"R\n\x0cKeeperStatus\x12#\n\x06keeper\x18\x01 \x01(\x0b\x32\x13.averager.v1.Keeper\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12\x0f\n\x07\x61t_head\x18\x03 \x01(\x08\"[\n\tRunStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cmin_trainers\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\x04\x12\x1a\n\x12last_round_seconds\x18\x04 \x01(\x01\"Q\n\nPeerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmeasured_mbps\x18\x02 \x01(\x01\x12\r\n\x05share\x18\x03 \x01(\x01\x12\x11\n\tsaturated\x18\x04 \x01(\x08\".\n\x07\x46\x61ilure\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x9e\x02\n\x06Status\x12#\n\x06roster\x18\x01 \x01(\x0b\x32\x13.averager.v1.Roster\x12,\n\x08trainers\x18\x02 \x03(\x0b\x32\x1a.averager.v1.TrainerStatus\x12\x10\n\x08troubles\x18\x03 \x03(\t\x12$\n\x04runs\x18\x04 \x03(\x0b\x32\x16.averager.v1.RunStatus\x12&\n\x05peers\x18\x05 \x03(\x0b\x32\x17.averager.v1.PeerStatus\x12&\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x14.averager.v1.Failure\x12\r\n\x05\x61sked\x18\x07 \x01(\t\x12*\n\x07keepers\x18\x08 \x03(\x0b\x32\x19.averager.v1.KeeperStatus2\xdb\x02\n\x0bPeerService\x12\x35\n\x05Greet\x12\x15.averager.v1.Greeting\x1a\x15.averager.v1.Greeting\x12\x35\n\x06\x46ollow\x12\x13.averager.v1.Notice\x1a\x12.averager.v1.Order(\x01\x30\x01\x12\x35\n\x06Reduce\x12\x13.averager.v1.Upload\x1a\x12.averager.v1.Chunk(\x01\x30\x01\x12\x30\n\x04Take\x12\x11.averager.v1.Wish\x1a\x13.averager.v1.Parcel0\x01\x12\x37\n\x04Give\x12\x13.averager.v1.Parcel\x1a\x16.averager.v1.Heartbeat(\x01\x30\x01\x12<\n\tGetStatus\x12\x1a.averager.v1.StatusRequest\x1a\x13.averager.v1.Statusb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'averager.v1.peer_pb2', globals())
@@ -24,23 +24,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _UPLOADHEADER._serialized_start=118
-  _UPLOADHEADER._serialized_end=165
-  _UPLOAD._serialized_start=167
-  _UPLOAD._serialized_end=265
-  _STATUSREQUEST._serialized_start=267
-  _STATUSREQUEST._serialized_end=301
-  _TRAINERSTATUS._serialized_start=304
-  _TRAINERSTATUS._serialized_end=494
-  _KEEPERSTATUS._serialized_start=496
-  _KEEPERSTATUS._serialized_end=578
-  _RUNSTATUS._serialized_start=580
-  _RUNSTATUS._serialized_end=671
-  _PEERSTATUS._serialized_start=673
-  _PEERSTATUS._serialized_end=754
-  _FAILURE._serialized_start=756
-  _FAILURE._serialized_end=802
-  _STATUS._serialized_start=805
-  _STATUS._serialized_end=1091
-  _PEERSERVICE._serialized_start=1094
-  _PEERSERVICE._serialized_end=1441
+  _UPLOADHEADER._serialized_end=182
+  _UPLOAD._serialized_start=184
+  _UPLOAD._serialized_end=282
+  _STATUSREQUEST._serialized_start=284
+  _STATUSREQUEST._serialized_end=318
+  _TRAINERSTATUS._serialized_start=321
+  _TRAINERSTATUS._serialized_end=511
+  _KEEPERSTATUS._serialized_start=513
+  _KEEPERSTATUS._serialized_end=595
+  _RUNSTATUS._serialized_start=597
+  _RUNSTATUS._serialized_end=688
+  _PEERSTATUS._serialized_start=690
+  _PEERSTATUS._serialized_end=771
+  _FAILURE._serialized_start=773
+  _FAILURE._serialized_end=819
+  _STATUS._serialized_start=822
+  _STATUS._serialized_end=1108
+  _PEERSERVICE._serialized_start=1111
+  _PEERSERVICE._serialized_end=1458
 # @@protoc_insertion_point(module_scope)

@@ -26,17 +26,22 @@ class UploadHeader(google.protobuf.message.Message):
 
     ATTEMPT_FIELD_NUMBER: builtins.int
     SENDER_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """As in the plan."""
     sender: builtins.str
     """The contributing peer's id. Under TLS it must match the certificate."""
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Of the sender's contributions, in the plan's order. A forecast does not have them."""
     def __init__(
         self,
         *,
         attempt: builtins.str = ...,
         sender: builtins.str = ...,
+        weights: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "sender", b"sender"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "sender", b"sender", "weights", b"weights"]) -> None: ...
 
 global___UploadHeader = UploadHeader
 

@@ -555,7 +555,7 @@ global___Keeper = Keeper
 
 @typing_extensions.final
 class Offer(google.protobuf.message.Message):
-    """A trainer is ready to contribute to the next round of a key. (trainer, serial) identifies a contribution."""
+    """A trainer is ready to contribute to the next round of a key. (trainer, key, serial) identifies a contribution."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -576,12 +576,14 @@ class Offer(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     REDUCTION_FIELD_NUMBER: builtins.int
     NORM_FIELD_NUMBER: builtins.int
+    FORECAST_FIELD_NUMBER: builtins.int
+    AWAITS_BASIS_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     key: builtins.str
     """The sequence of rounds, within the trainer's run."""
     serial: builtins.int
-    """Rises with each of the trainer's calls."""
+    """Rises with each of the trainer's calls on this key."""
     weight: builtins.float
     """0 only receives."""
     digest: builtins.bytes
@@ -611,6 +613,10 @@ class Offer(google.protobuf.message.Message):
     """Equal across a round."""
     norm: builtins.float
     """With REDUCTION_CLIPPED: of the vector, less its exact values. Reducers check it."""
+    forecast: builtins.str
+    """Set by the peer: the forecast under which these values have had a head start."""
+    awaits_basis: builtins.bool
+    """Set by the peer, with OFFER_STATE_PLANNED: it is ready once `basis` is committed."""
     def __init__(
         self,
         *,
@@ -631,9 +637,11 @@ class Offer(google.protobuf.message.Message):
         step: averager.v1.training_pb2.Step | None = ...,
         reduction: global___Reduction.ValueType = ...,
         norm: builtins.float = ...,
+        forecast: builtins.str = ...,
+        awaits_basis: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["basis", b"basis", "digest", b"digest", "exact_values", b"exact_values", "failures", b"failures", "key", b"key", "norm", b"norm", "phase", b"phase", "rank", b"rank", "reduction", b"reduction", "serial", b"serial", "state", b"state", "step", b"step", "terms", b"terms", "trainer", b"trainer", "values", b"values", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["awaits_basis", b"awaits_basis", "basis", b"basis", "digest", b"digest", "exact_values", b"exact_values", "failures", b"failures", "forecast", b"forecast", "key", b"key", "norm", b"norm", "phase", b"phase", "rank", b"rank", "reduction", b"reduction", "serial", b"serial", "state", b"state", "step", b"step", "terms", b"terms", "trainer", b"trainer", "values", b"values", "weight", b"weight", "wire_dtype", b"wire_dtype"]) -> None: ...
 
 global___Offer = Offer
 
@@ -740,6 +748,8 @@ class Plan(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     REDUCTION_FIELD_NUMBER: builtins.int
     BASIS_FIELD_NUMBER: builtins.int
+    IS_FORECAST_FIELD_NUMBER: builtins.int
+    WAS_FORECAST_FIELD_NUMBER: builtins.int
     attempt: builtins.str
     """"TERM.COUNT.LEADER": unique, so a stale message matches nothing."""
     run: builtins.str
@@ -769,6 +779,12 @@ class Plan(google.protobuf.message.Message):
     """As offered. Except for the mean, each trainer is a separate upload."""
     basis: builtins.str
     """As offered."""
+    is_forecast: builtins.bool
+    """It is what the leader expects the next attempt to be, and has the last one's weights. A plan with the same
+    `attempt` confirms it, and a verdict cancels it. Needs the feature "head-start".
+    """
+    was_forecast: builtins.bool
+    """It confirms a forecast, whose exchange goes on."""
     def __init__(
         self,
         *,
@@ -785,11 +801,75 @@ class Plan(google.protobuf.message.Message):
         step: averager.v1.training_pb2.Step | None = ...,
         reduction: global___Reduction.ValueType = ...,
         basis: builtins.str = ...,
+        is_forecast: builtins.bool = ...,
+        was_forecast: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "basis", b"basis", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "key", b"key", "phase", b"phase", "reduction", b"reduction", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempt", b"attempt", "basis", b"basis", "chunk_values", b"chunk_values", "contributions", b"contributions", "exact_values", b"exact_values", "is_forecast", b"is_forecast", "key", b"key", "phase", b"phase", "reduction", b"reduction", "result_dtype", b"result_dtype", "round", b"round", "run", b"run", "shares", b"shares", "step", b"step", "was_forecast", b"was_forecast"]) -> None: ...
 
 global___Plan = Plan
+
+@typing_extensions.final
+class PlanChange(google.protobuf.message.Message):
+    """A plan, as its difference from the last one that the stream has carried for the same run, key and phase."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: builtins.int
+    HAS_NEW_SHARES_FIELD_NUMBER: builtins.int
+    CONTRIBUTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def plan(self) -> global___Plan:
+        """Without contributions, and without shares if they are the same."""
+    has_new_shares: builtins.bool
+    """Whether they are not."""
+    contributions: builtins.bytes
+    """A ContributionChanges, compressed with zlib. Empty if there are none."""
+    def __init__(
+        self,
+        *,
+        plan: global___Plan | None = ...,
+        has_new_shares: builtins.bool = ...,
+        contributions: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["contributions", b"contributions", "has_new_shares", b"has_new_shares", "plan", b"plan"]) -> None: ...
+
+global___PlanChange = PlanChange
+
+@typing_extensions.final
+class ContributionChanges(google.protobuf.message.Message):
+    """In a plan of a later round, a trainer's serial is expected to be one higher. All else is expected to stay."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DROPPED_FIELD_NUMBER: builtins.int
+    AMENDED_FIELD_NUMBER: builtins.int
+    AMOUNTS_FIELD_NUMBER: builtins.int
+    ADDED_FIELD_NUMBER: builtins.int
+    @property
+    def dropped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Indices in the last plan."""
+    @property
+    def amended(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Likewise."""
+    @property
+    def amounts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Contribution]:
+        """For each of `amended`: the whole line but for trainer, name and peer."""
+    @property
+    def added(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Contribution]:
+        """The result is sorted by name, is_keeper and trainer."""
+    def __init__(
+        self,
+        *,
+        dropped: collections.abc.Iterable[builtins.int] | None = ...,
+        amended: collections.abc.Iterable[builtins.int] | None = ...,
+        amounts: collections.abc.Iterable[global___Contribution] | None = ...,
+        added: collections.abc.Iterable[global___Contribution] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["added", b"added", "amended", b"amended", "amounts", b"amounts", "dropped", b"dropped"]) -> None: ...
+
+global___ContributionChanges = ContributionChanges
 
 @typing_extensions.final
 class Flow(google.protobuf.message.Message):
@@ -881,6 +961,7 @@ class Report(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     LEDGER_FIELD_NUMBER: builtins.int
     KEEPERS_FIELD_NUMBER: builtins.int
+    IS_HEARTBEAT_FIELD_NUMBER: builtins.int
     @property
     def trainers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Trainer]:
         """Those that it hosts."""
@@ -898,6 +979,8 @@ class Report(google.protobuf.message.Message):
     @property
     def keepers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Keeper]:
         """Those that it hosts."""
+    is_heartbeat: builtins.bool
+    """Nothing in it is urgent, so the leader need not look at it at once."""
     def __init__(
         self,
         *,
@@ -907,8 +990,9 @@ class Report(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         ledger: collections.abc.Iterable[global___Counted] | None = ...,
         keepers: collections.abc.Iterable[global___Keeper] | None = ...,
+        is_heartbeat: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attempts", b"attempts", "keepers", b"keepers", "leaving", b"leaving", "ledger", b"ledger", "offers", b"offers", "trainers", b"trainers"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attempts", b"attempts", "is_heartbeat", b"is_heartbeat", "keepers", b"keepers", "leaving", b"leaving", "ledger", b"ledger", "offers", b"offers", "trainers", b"trainers"]) -> None: ...
 
 global___Report = Report
 
@@ -1105,6 +1189,31 @@ class Roster(google.protobuf.message.Message):
 global___Roster = Roster
 
 @typing_extensions.final
+class RosterChange(google.protobuf.message.Message):
+    """A roster, as its difference from the last one that the stream has carried."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROSTER_FIELD_NUMBER: builtins.int
+    GONE_FIELD_NUMBER: builtins.int
+    @property
+    def roster(self) -> global___Roster:
+        """With only those peers, revocations and directives that are new or have changed."""
+    @property
+    def gone(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of peers that it no longer has."""
+    def __init__(
+        self,
+        *,
+        roster: global___Roster | None = ...,
+        gone: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["roster", b"roster"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["gone", b"gone", "roster", b"roster"]) -> None: ...
+
+global___RosterChange = RosterChange
+
+@typing_extensions.final
 class Standing(google.protobuf.message.Message):
     """What the leader has decided about a trainer."""
 
@@ -1260,6 +1369,8 @@ class Order(google.protobuf.message.Message):
     FAREWELL_FIELD_NUMBER: builtins.int
     WISH_FIELD_NUMBER: builtins.int
     REJECTION_FIELD_NUMBER: builtins.int
+    ROSTER_CHANGE_FIELD_NUMBER: builtins.int
+    PLAN_CHANGE_FIELD_NUMBER: builtins.int
     @property
     def roster(self) -> global___Roster:
         """First, and on every change."""
@@ -1294,6 +1405,12 @@ class Order(google.protobuf.message.Message):
         """Pass this state request to the donor, and the answer to the leader's Give."""
     rejection: builtins.str
     """First and last: the swarm has no room for this peer, in words."""
+    @property
+    def roster_change(self) -> global___RosterChange:
+        """In place of `roster`. Needs the feature "changes"."""
+    @property
+    def plan_change(self) -> global___PlanChange:
+        """In place of `plan`. Likewise."""
     def __init__(
         self,
         *,
@@ -1309,9 +1426,11 @@ class Order(google.protobuf.message.Message):
         farewell: global___Farewell | None = ...,
         wish: averager.v1.training_pb2.Wish | None = ...,
         rejection: builtins.str = ...,
+        roster_change: global___RosterChange | None = ...,
+        plan_change: global___PlanChange | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish", "rejection"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "plan_change", b"plan_change", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "roster_change", b"roster_change", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "plan_change", b"plan_change", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "roster_change", b"roster_change", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish", "rejection", "roster_change", "plan_change"] | None: ...
 
 global___Order = Order

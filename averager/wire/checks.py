@@ -121,6 +121,12 @@ def check_plan(plan: pb.Plan) -> None:
     _require_known(plan)
 
 
+def check_weights(weights: Sequence[float], expected: int) -> None:
+    _require(len(weights) == expected, f"expected {expected} weights, found {len(weights)}")
+    for weight in weights:
+        _check_amounts(weight, 0)
+
+
 def check_ledger(ledger: Iterable[pb.Counted]) -> None:
     for entry in ledger:
         _at_most(entry.ByteSize(), _LARGEST_LINE_BYTES // 4, "bytes in a ledger's line")
@@ -172,6 +178,7 @@ def _check_hello(hello: pb.Hello) -> None:
     _at_most(len(hello.plans), limits.ATTEMPTS_A_PEER, "open attempts")
     for plan in hello.plans:
         _check_plan(plan)
+        _require(not plan.is_forecast, "a forecast is no open attempt")
     check_ledger(hello.ledger)
     _at_most(len(hello.furthest), limits.RUNS, "runs")
     for furthest in hello.furthest:

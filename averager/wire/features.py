@@ -17,12 +17,13 @@ CHANGING_TABLES = "changing-tables"  # a step averages the buffers of any shape 
 KEEPER = "keeper"  # a leader sends keepers the steps' means, and ranks histories by origin and era
 WAITING_ALONE = "waiting-alone"  # a peer lets a trainer wait on when the others have left
 FRAGMENTS = "fragments"  # a step may carry a part of the weights
+CHANGES = "changes"  # a follower takes a roster or a plan as its difference from the last
+HEAD_START = "head-start"  # chunks leave under a forecast, and a next phase starts before the last one's verdict
 
 
 def own_features() -> list[str]:
-    return sorted(
-        {ACKNOWLEDGE, CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE, *_features_of(FORMATS)}
-    )
+    of_rounds = {ACKNOWLEDGE, CHANGES, HEAD_START, *_features_of(FORMATS)}
+    return sorted(of_rounds | {CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE})
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:

@@ -20,6 +20,12 @@ def length_of(shares: Sequence[pb.Share]) -> int:
     return shares[-1].stop if shares else 0
 
 
+def geometry_of(message: pb.Offer | pb.Plan) -> tuple[int, ...]:
+    """What an offer must have in common with a plan for its chunks to fit."""
+    values = message.values if isinstance(message, pb.Offer) else length_of(message.shares)
+    return message.phase, message.reduction, values, message.exact_values
+
+
 def chunk_ranges(start: int, stop: int, chunk_values: int, exact_from: int) -> Iterator[tuple[int, int]]:
     """A chunk has one dtype, so none spans the point at which the exact values begin."""
     middle = min(max(exact_from, start), stop)

@@ -2,13 +2,15 @@
 
 import dataclasses
 
+from averager.wire.features import CHANGES, HEAD_START
 from tests.simulation.guarantees import require
 from tests.simulation.peer import SILENCE_SECONDS
 from tests.simulation.trainer import Habits
 
 _MOMENTS_OF_A_ROUND = ["plan", "exchange", "staged", "staged", "staged", "verdict", "verdict", "commit"]
+_MOMENTS_OF_A_HEAD_START = ["forecast", "head start", "head start"]
 _MOMENTS_OF_RECOVERY = ["hello", "roster", "abort", "verdict"]
-_FEATURES = ("of the second release", "of the third")  # so that newer servers take over in the midst of it all
+_FEATURES = CHANGES, HEAD_START, "of a later release"  # so that newer servers take over in the midst of it all
 _FORMING_SECONDS = 15.0
 _HEALING_SECONDS = 90.0  # past the penalties that a storm's cuts can earn
 _SECONDS_AFTER_KILL = 2.0
@@ -45,7 +47,8 @@ def recovery(world):
     for machine in machines:
         world.start(machine)
     world.expect("one swarm", world.is_one_swarm, within=_FORMING_SECONDS)
-    _expect_results(world, world.trainers_on(*machines), within=_FORMING_SECONDS)
+    for _ in range(random.randint(1, 3)):
+        _expect_results(world, world.trainers_on(*machines), within=_FORMING_SECONDS)
 
     moments = []
     world.at_next(random.choice(_MOMENTS_OF_A_ROUND + ["between phases"] * bool(habits.rank)), moments.append)
@@ -95,12 +98,14 @@ class Storm:
 
     def blow(self):
         world, random = self._world, self._random
-        world.run(random.uniform(0, 4))
+        world.run(random.uniform(0, random.choice([4, 8])))  # head starts begin with the third round
         if random.random() < 0.4:
             world.at_next("abort", self._give_up)
         for _ in range(random.randint(1, 4)):
             if random.random() < 0.8:
-                world.at_next(random.choice([*_MOMENTS_OF_A_ROUND, "between phases"]), self._strike)
+                world.at_next(
+                    random.choice([*_MOMENTS_OF_A_ROUND, *_MOMENTS_OF_A_HEAD_START, "between phases"]), self._strike
+                )
             else:
                 self._strike(random.choice(self._machines))
             world.run(random.choice([0, 0.1, 1, 2, 4]) * random.uniform(0.5, 1.5))
@@ -175,6 +180,7 @@ class Storm:
 def _build(world, count, choose_habits, slowest_latency_seconds=0.1, has_invites=False):
     """The first two machines have a trainer each. The first can be dialled, and is in every join list."""
     random, names = world.random, "abcde"[:count]
+    fewest_features = random.choice([0, 2, 2])  # one peer without head starts would keep all from them
     join = names if random.random() < 0.4 else names[0]
     for index, name in enumerate(names):
         standalone = random.random() < 0.3
@@ -186,7 +192,7 @@ def _build(world, count, choose_habits, slowest_latency_seconds=0.1, has_invites
             habits=[choose_habits(index == 0) for _ in range(trainers)],
             standalone=standalone,
             invite=name if has_invites and random.random() < 0.5 else "",
-            features=_FEATURES[: random.randint(0, len(_FEATURES))],
+            features=_FEATURES[: random.randint(fewest_features, len(_FEATURES))],
             outbound_only=reach == "outbound-only",
             dialable=reach == "open",
             latency_seconds=random.choice([0.0005, 0.005, slowest_latency_seconds]),

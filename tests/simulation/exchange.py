@@ -43,23 +43,31 @@ class Exchanges:
         # The node may still change its own copy, where a follower's is long since on the wire.
         self._running[plan.attempt] = Exchange(self._peer, pb.Plan.FromString(plan.SerializeToString()))
         self._peer.world.reach("exchange", self._peer.machine)
+        if plan.is_forecast:
+            self._peer.world.reach("head start", self._peer.machine)
+
+    def hand_over(self, plan):
+        exchange = self._running[plan.attempt]
+        for trainer in exchange.waiting_trainers():
+            trainer.on_mean(plan, exchange.means)
 
     def end(self, plan, commit):
         self._ended.add(plan.attempt)
-        if (exchange := self._running.pop(plan.attempt, None)) is None:
+        if plan.attempt not in self._running:
             return
-        exchange.close()
+        self._running[plan.attempt].close()
         self._peer.world.reach("commit" if commit else "abort", self._peer.machine)
-        for trainer in exchange.waiting_trainers() if commit else ():
-            trainer.on_mean(plan, exchange.means)
+        if commit:
+            self.hand_over(plan)
+        del self._running[plan.attempt]
 
     def disconnect(self, reducer):
         for exchange in self._running.values():
             self._peer.after(0, exchange.on_lane_broken, reducer, "the connection was dropped")
 
     def serve(self, socket, attempt, sender):
-        """A sender may hear of a plan before its reducer does."""
-        uploads = []
+        """A sender may hear of a plan before its reducer does, or be ready before the reducer's own trainers."""
+        peer, head_starts, uploads = self._peer, self._peer.member.head_starts, []
         socket.on_message = uploads.append
 
         def admit():
@@ -68,8 +76,15 @@ class Exchanges:
             else:
                 socket.send(_ATTEMPT_OVER)
 
-        limit = 2 * self._peer.node.clock.silence_seconds
-        self._peer.until(lambda: attempt in self._running or attempt in self._ended, admit, limit)
+        def is_known():
+            return attempt in self._running or attempt in self._ended
+
+        def await_head_start():
+            peer.until(lambda: is_known() or not head_starts.forecasts.get(attempt), admit)
+
+        if head_starts.forecasts.get(attempt):
+            peer.act(head_starts.on_lane, attempt)
+        peer.until(is_known, await_head_start, 2 * peer.node.clock.silence_seconds)
 
 
 class Exchange:
@@ -77,7 +92,7 @@ class Exchange:
         self._peer, self._plan = peer, plan
         self._clock = peer.world.clock
         self._shares = {share.peer: (share.stop - share.start) / plan.shares[-1].stop for share in plan.shares}
-        self._senders = {c.peer for c in plan.contributions if c.weight}
+        self._senders = {c.peer for c in plan.contributions if c.weight or (plan.is_forecast and not c.is_keeper)}
         self._contributes = any(c.peer == peer.id for c in plan.contributions)
         self._is_over = False
         self._outgoing, self._incoming = {}, {}  # lanes, by the peer at the other end
@@ -89,7 +104,7 @@ class Exchange:
 
     def waiting_trainers(self):
         own = [(self._peer.trainers.get(c.trainer), c) for c in self._plan.contributions if c.peer == self._peer.id]
-        return [trainer for trainer, c in own if trainer and trainer.is_waiting_with(c.serial)]
+        return [trainer for trainer, c in own if trainer and trainer.is_waiting_with(c.serial, self._plan.phase)]
 
     def close(self):
         self._is_over = True
@@ -146,7 +161,8 @@ class Exchange:
         clock = self._peer.node.clock
         for reducer, lane in self._outgoing.items():
             is_stuck = not self._peer.world.is_responsive(self._peer.machine, lane.socket.other.machine)
-            if is_stuck and reducer not in self.means and not lane.is_probed:
+            is_planned = self._peer.member.holds(self._plan.attempt)
+            if is_stuck and is_planned and reducer not in self.means and not lane.is_probed:
                 lane.is_probed = True
                 on_answer = partial(self._on_probe, reducer)
                 self._peer.greet(lane.socket.other.machine.address, pb.Greeting(), clock.silence_seconds, on_answer)

@@ -18,6 +18,13 @@ LINGER_SECONDS = 5.0
 SIGNED = b"by the authority"
 
 
+def moment_of(message):
+    """The kind of a control message, whether it travels whole or as a change."""
+    kind = message.WhichOneof("kind").removesuffix("_change")
+    is_forecast = kind == "plan" and (message.plan.is_forecast or message.plan_change.plan.is_forecast)
+    return "forecast" if is_forecast else kind
+
+
 class Peer:
     def __init__(self, world, machine, me, join):
         self.world, self.machine, self.id = world, machine, me.id
@@ -54,6 +61,13 @@ class Peer:
         if not self._is_update_due:
             self._is_update_due = True
             self.after(self._seconds_until_update(), self._update_if_due)
+
+    def _on_notice(self, stream, notice):
+        if self.is_alive and self.node.can_wait(notice):
+            self.node.advance(self.world.clock.now)
+            self.node.on_notice(stream, notice)
+        else:
+            self._hear(self.node.on_notice, stream, notice)
 
     def _seconds_until_update(self):
         return self.world.random.choice([0, 0.002])
@@ -151,6 +165,8 @@ class Peer:
                 self.greet(address, greeting, timeout_seconds, on_answer)
             case effects.StartExchange(plan):
                 self.exchanges.start(plan)
+            case effects.HandOver(plan):
+                self.exchanges.hand_over(plan)
             case effects.EndExchange(plan, commit):
                 self.exchanges.end(plan, commit)
             case effects.Refuse(refusal):
@@ -169,7 +185,7 @@ class Peer:
             if self.world.traces_messages:
                 text = MessageToString(message, as_one_line=True)
                 self.world.log(self.machine.name, f"    → {socket.other.machine.name}: {text}")
-            self.world.reach(message.WhichOneof("kind"), self.machine)
+            self.world.reach(moment_of(message), self.machine)
 
     def _on_answer(self, address, callee, answer):
         self._hear(self.node.on_answer, address, answer, callee)
@@ -196,7 +212,7 @@ class Peer:
             case "greet", data:
                 self._hear(self._answer, socket, pb.Greeting.FromString(data))
             case ("follow",):
-                self._open(next(self._accepted_streams), socket, pb.Notice, partial(self._hear, self.node.on_notice))
+                self._open(next(self._accepted_streams), socket, pb.Notice, self._on_notice)
             case "reduce", attempt, sender:
                 self.exchanges.serve(socket, attempt, sender)
 

@@ -139,8 +139,9 @@ class Trainer:
 
     # What its peer asks and tells. None of these gives the node any input.
 
-    def is_waiting_with(self, serial):
-        return self._is_offered and self.call is not None and self.call.serial == serial
+    def is_waiting_with(self, serial, phase=None):
+        call = self.call
+        return self._is_offered and call is not None and call.serial == serial and phase in (None, call.phase)
 
     def read(self):
         """Outside a call its tensors hold something else, which no plan names."""

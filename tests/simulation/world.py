@@ -1,7 +1,7 @@
 """A simulated swarm of real nodes, with everything around them restated.
 
-Its moments, for `at_next`, are the kind of a control message being sent, "exchange", "staged", "commit", "abort" and
-"between phases".
+Its moments, for `at_next`, are the kind of a control message being sent, "forecast", "head start", "exchange",
+"staged", "commit", "abort" and "between phases".
 """
 
 import dataclasses
@@ -29,6 +29,7 @@ class Setup:
     trainer_name: str
     invite: str
     features: tuple  # of its peer and its trainers
+    bandwidth_mbps: float
     peer: Peer | None = None
     trainers: list = field(default_factory=list)
 
@@ -57,14 +58,16 @@ class World(Environment):
         trainer_name=None,
         invite="",
         features=(),
+        bandwidth_mbps=0,
         **link,
     ):
         """A machine that is not started yet. `join` holds machines' names."""
         machine = self.add_machine(name, **link)
         addresses = [f"{other}:7700" for other in join]
         habits = [Habits()] if habits is None else habits
+        name = name_prefix(invite) + (trainer_name or name)
         self.setups[machine] = Setup(
-            addresses, standalone, outbound_only, habits, name_prefix(invite) + (trainer_name or name), invite, features
+            addresses, standalone, outbound_only, habits, name, invite, features, bandwidth_mbps
         )
         return machine
 
@@ -75,7 +78,7 @@ class World(Environment):
             return
         me = pb.PeerInfo(name=name_prefix(setup.invite) + machine.name, features=setup.features)
         me.id = _on_invite(f"{self.random.getrandbits(24):06x}-{machine.name}", setup.invite)
-        me.standalone = setup.standalone
+        me.standalone, me.bandwidth_mbps = setup.standalone, setup.bandwidth_mbps
         if setup.outbound_only:
             me.reachability = pb.REACHABILITY_OUTBOUND_ONLY
         else:

@@ -39,7 +39,7 @@ class Speeds:
         self._bounds: dict[str, _Bound] = {}
         self._schedule = ProbeSchedule()
         self._probe: Probe | None = None
-        self._changed_at = 0.0
+        self.changed_at = 0.0
         self._largest_megabits = self._largest_at = 0.0
 
     def measured_mbps(self, peer: str) -> float:
@@ -57,8 +57,6 @@ class Speeds:
         return self._probe.applied_to(speeds) if self._probe else speeds
 
     def observe(self, evidence: Evidence) -> None:
-        if evidence.began_at < self._changed_at:
-            return  # it was planned for other speeds
         self.keep_only([p for p, bound in self._bounds.items() if not (bound.is_incidental and p in evidence.eligible)])
         known = {peer: self.measured_mbps(peer) for peer in evidence.fractions}
         if not self._is_informative(evidence):
@@ -69,7 +67,7 @@ class Speeds:
             self._probe = self._judge(self._probe, evidence, known)
         else:
             self._probe = self._update_bounds(evidence, known)
-        self._changed_at = evidence.ended_at
+        self.changed_at = evidence.ended_at
 
     def keep_only(self, peers: Collection[str]) -> None:
         self._bounds = {peer: bound for peer, bound in self._bounds.items() if peer in peers}

@@ -1,7 +1,8 @@
 """A peer's own part in rounds: its trainers' offers, and the attempts that it holds.
 
 - An attempt is held from its plan until a leader's verdict, through any change of leader.
-- An offer is not ready while a held attempt names its trainer and key, so one is settled before the next.
+- An offer is not ready while a held attempt names its trainer and key, so one is settled before the next. But after
+  a head start a first phase is handed over once it is staged, and the next one's offer waits only for its commit.
 - Everything that a leader needs is in `hello()` and `report()`, so a new leader needs nothing from the old one.
 """
 
@@ -9,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from averager import limits
-from averager.swarm.effects import EndExchange, Refuse, ServeState, StartExchange
+from averager.swarm.effects import EndExchange, HandOver, Refuse, ServeState, StartExchange
+from averager.swarm.member.head_starts import HeadStarts
+from averager.swarm.member.held import Held, HeldPlans, Slot
 from averager.swarm.member.trainers import HostedKeeper, HostedTrainer
 from averager.swarm.state import NodeState
 from averager.wire import pb
@@ -17,11 +20,7 @@ from averager.wire.features import lack_of, needed_by
 from averager.wire.history import advance_training
 from averager.wire.manifests import paginate
 from averager.wire.phases import is_first, is_last, next_phase
-from averager.wire.vector import length_of
-
-Slot = tuple[str, str]  # a trainer's id, and a key
-
-_LONGEST_REASON = 1000
+from averager.wire.vector import geometry_of
 
 
 @dataclass(slots=True)
@@ -29,15 +28,9 @@ class _Pending:
     offer: pb.Offer
     manifest: Sequence[pb.TensorSpec]
     needs: set[str]  # features
+    size_bytes: int
     reason: str = ""  # what it waits for
-
-
-@dataclass(slots=True)
-class _Held:
-    plan: pb.Plan
-    progress: pb.Progress
-    own: dict[Slot, int]  # the serials of this peer's contributions
-    needs: set[str]  # features
+    has_lost_basis: bool = False  # the phase that was handed over has been aborted
 
 
 class Member:
@@ -46,7 +39,7 @@ class Member:
         self.trainers: dict[str, HostedTrainer] = {}
         self.keepers: dict[str, HostedKeeper] = {}
         self._pending: dict[Slot, _Pending] = {}
-        self._held: dict[str, _Held] = {}
+        self._held, self.head_starts = HeldPlans(), HeadStarts(state)
         self._sent: dict[Slot, int] = {}  # the last serial whose chunks left, until its mean is delivered
         self.is_leaving = False
         self._must_report_ledger = False
@@ -81,24 +74,28 @@ class Member:
         self.changed = True
 
     def offer(self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec] = ()) -> None:
-        earlier = self._pending.get((offer.trainer, offer.key))
+        earlier = self._pending.get(slot := (offer.trainer, offer.key))
         if earlier and earlier.offer.serial == offer.serial:
+            if earlier.has_lost_basis and offer.basis == earlier.offer.basis:
+                return self._ask_to_start_again(earlier.offer)
             offer.failures = max(offer.failures, earlier.offer.failures)
-        self.withdraw(offer.trainer, offer.key)
-        has_room = self._make_room(offer)
-        self._pending[offer.trainer, offer.key] = _Pending(offer, manifest, needed_by(offer))
+        self.withdraw(*slot)
+        offer.forecast, offer.awaits_basis, self.changed = "", False, True
+        has_room = self._make_room(size_bytes := offer.ByteSize())
+        self._pending[slot] = _Pending(offer, manifest, needed_by(offer), size_bytes)
         if not has_room:
             reason = f"A peer holds at most {limits.OFFERS_A_PEER} calls at once, whose offers take up to 2 MiB."
-            self.refuse(offer.trainer, offer.key, pb.FAULT_PEER, reason)
-        elif offer.HasField("step"):
+            return self.refuse(*slot, pb.FAULT_PEER, reason)
+        if offer.HasField("step"):
             self.trainers[offer.trainer].info.training.history.CopyFrom(offer.step.history)
-        self.changed = True
+        return self.head_starts.on_offer(slot, self._ready_offer)
 
     def withdraw(self, trainer: str, key: str) -> None:
         if self._pending.pop((trainer, key), None) is None:
             return
         self.changed = True
-        for held in self._holding((trainer, key)):
+        self.head_starts.on_withdrawal((trainer, key))
+        for held in self._held.naming((trainer, key)):
             if held.progress.stage != pb.STAGE_STAGED:  # the exchange must stop reading the trainer's tensors
                 self._fail(held.plan, f"trainer {self.trainers[trainer].info.name!r} stopped waiting")
 
@@ -111,8 +108,7 @@ class Member:
 
     def refuse(self, trainer: str, key: str, fault: pb.Fault.ValueType, reason: str) -> None:
         if pending := self._pending.get((trainer, key)):
-            refusal = pb.Refusal(trainer=trainer, key=key, serial=pending.offer.serial, fault=fault, reason=reason)
-            self._outbox.emit(Refuse(refusal))
+            self._end_call(pending.offer, fault, reason)
             self.withdraw(trainer, key)
 
     def refuse_all(self, fault: pb.Fault.ValueType, reason: str) -> None:
@@ -132,19 +128,19 @@ class Member:
         for slot, pending in list(self._pending.items()):
             if reason := lack_of(pending.needs, leader):
                 self.refuse(*slot, pb.FAULT_PEER, reason)
-        for attempt, held in list(self._held.items()):
-            if held.needs.difference(leader.features):
-                self._on_verdict(pb.Verdict(attempt=attempt, reason="the new leader lacks a feature that it needs"))
+        for attempt in [held.plan.attempt for held in self._held if held.needs.difference(leader.features)]:
+            self._on_verdict(pb.Verdict(attempt=attempt, reason="the new leader lacks a feature that it needs"))
 
     def on_progress(self, news: pb.Progress) -> None:
-        """Adds to an attempt's progress, until it is staged or has failed. New flows alone cause no report."""
-        held = self._held.get(news.attempt)
-        if held and held.progress.stage == pb.STAGE_EXCHANGING:
-            if news.flows:
-                held.progress.ClearField("flows")
-            held.progress.MergeFrom(news)
-            held.progress.reason = news.reason[:_LONGEST_REASON]
+        """New flows alone cause no report."""
+        if (held := self._held.get(news.attempt)) is None:
+            self.changed |= self.head_starts.on_progress(news)
+        elif held.advance(news):
             self.changed |= bool(news.stage or news.norms)
+            if news.stage == pb.STAGE_STAGED and held.plan.was_forecast and not is_last(held.plan.phase):
+                self._outbox.emit(HandOver(held.plan))
+                for pending in self._planned_offers(held):
+                    _await_next_phase(pending, held.plan)
 
     def update(self, *, is_stranded: bool) -> None:
         """Ends the calls of runs that have ended. One in an attempt first gets its verdict, if a leader can give it."""
@@ -161,10 +157,16 @@ class Member:
         return not self._held
 
     def can_hold(self, plan: pb.Plan) -> bool:
-        return plan.attempt not in self._held and len(self._held) < limits.ATTEMPTS_A_PEER
+        forecasts = self.head_starts.forecasts
+        if self.holds(plan.attempt) or (forecasts.get(plan.attempt) and (plan.is_forecast or not plan.was_forecast)):
+            return False
+        return len(forecasts) < limits.FORECASTS if plan.is_forecast else len(self._held) < limits.ATTEMPTS_A_PEER
+
+    def holds(self, attempt: str) -> bool:
+        return self._held.get(attempt) is not None
 
     def is_unsettled(self, trainer: str, key: str) -> bool:
-        return bool(self._holding((trainer, key)))
+        return bool(self._held.naming((trainer, key)))
 
     def serial_offered(self, trainer: str, key: str) -> int | None:
         pending = self._pending.get((trainer, key))
@@ -180,7 +182,7 @@ class Member:
         return {key: pending.reason for key, pending in own.items() if pending.offer.state != pb.OFFER_STATE_SKIPPING}
 
     def hello(self) -> pb.Hello:
-        peers, plans = self._peers, [held.plan for held in self._held.values()]
+        peers, plans = self._peers, [held.plan for held in self._held]
         hello = pb.Hello(peer=peers.me, term=peers.term, plans=plans, ledger=self._ledger, report=self.report())
         hello.furthest.extend(self._ledger.furthest)
         return hello
@@ -189,14 +191,16 @@ class Member:
         report = pb.Report(
             trainers=[trainer.info for trainer in self.trainers.values()],
             offers=[pending.offer for pending in self._pending.values()],
-            attempts=[held.progress for held in self._held.values()],
+            attempts=[held.progress for held in self._held],
             leaving=self.is_leaving,
             ledger=self._ledger if self._must_report_ledger else (),
             keepers=[keeper.info for keeper in self.keepers.values()],
+            is_heartbeat=not self.changed,
         )
         self.changed = self._must_report_ledger = False
         for offer in report.offers:
             if self.is_unsettled(offer.trainer, offer.key):
+                offer.awaits_basis = self._ready_offer((offer.trainer, offer.key)) is not None
                 offer.state = pb.OFFER_STATE_PLANNED
         return report
 
@@ -212,9 +216,12 @@ class Member:
                     self._ledger.furthest.reach(trainer.info.run, order.standing.tally.head)
             case "standing" if keeper := self.keepers.get(order.standing.trainer):
                 keeper.take_standing(order.standing)
+            case "plan" if order.plan.is_forecast:
+                self.head_starts.forecasts.add(Held.of(order.plan, self._peers.me.id))
             case "plan":
                 self._on_plan(order.plan)
             case "verdict":
+                self.head_starts.drop(order.verdict.attempt)
                 self._on_verdict(order.verdict)
             case "refusal":
                 self._on_refusal(order.refusal)
@@ -230,52 +237,76 @@ class Member:
 
     def _on_plan(self, plan: pb.Plan) -> None:
         me = self._peers.me
-        own = {(c.trainer, plan.key): c.serial for c in plan.contributions if c.peer == me.id and not c.is_keeper}
-        held = self._held[plan.attempt] = _Held(plan, pb.Progress(attempt=plan.attempt), own, needed_by(plan))
-        planned = self._planned_offers(held)
-        if reason := lack_of(held.needs, me):
+        self._held.add(held := Held.of(plan, me.id))
+        planned, (so_far, has_started) = self._planned_offers(held), self.head_starts.confirm(plan.attempt)
+        if so_far and so_far.stage == pb.STAGE_FAILED:
+            self.on_progress(so_far)
+        elif reason := lack_of(held.needs, me):
             self._fail(plan, "a feature that the plan needs is missing", reducer=me.id)
             for pending in planned:
                 self.refuse(pending.offer.trainer, plan.key, pb.FAULT_PEER, reason)
         elif not all(share.peer in self._peers.roster for share in plan.shares):
             self._fail(plan, "a reducer is not in the roster")
-        elif len(planned) < len(own) or not all(_fits(pending.offer, plan) for pending in planned):
+        elif len(planned) < len(held.own) or not all(_fits(pending.offer, held) for pending in planned):
             self._fail(plan, "a trainer stopped waiting")
+        elif plan.was_forecast and so_far is None:
+            self._fail(plan, "its head start was given up")
         elif any(keeper.objects_to(plan) for keeper in self.keepers.values()):
             self._fail(plan, "the keeper has a later step")
         else:
-            self._outbox.emit(StartExchange(plan))
             if is_last(plan.phase):
-                self._sent |= own
+                self._sent |= {slot: line.serial for slot, line in held.own.items()}
+            if so_far and has_started:
+                self.on_progress(so_far)
+            else:
+                self._outbox.emit(StartExchange(plan))
 
     def _on_verdict(self, verdict: pb.Verdict) -> None:
-        if (held := self._held.pop(verdict.attempt, None)) is None:
-            return
+        if (held := self._held.pop(verdict.attempt)) is None:
+            return None
         self.changed = True
         if verdict.commit:
             self._ledger.record(held.plan)
         # Others may have committed while this peer was cut off. Its offers then go again, with weight 0.
         deliver = verdict.commit and held.progress.stage == pb.STAGE_STAGED
         self._outbox.emit(EndExchange(held.plan, deliver))
-        for keeper in self.keepers.values() if deliver else ():
-            keeper.receive(held.plan)
-        planned = self._planned_offers(held)
-        if planned and not deliver:
+        planned, ahead = self._planned_offers(held), self._offers_based_on(held)
+        if deliver:
+            return self._deliver(held.plan, planned)
+        if planned or ahead:
             reason = verdict.reason or "it was committed while this peer was away"
             self._outbox.log(f"Round {held.plan.round} of run {held.plan.run!r} starts again: {reason}", warning=True)
         for pending in planned:
-            offer, pending.reason = pending.offer, ""
-            if not deliver:
-                offer.failures = limits.after(offer.failures, limits.FAILURES)
-            elif not is_last(offer.phase):
-                offer.phase, offer.basis = next_phase(offer.phase), verdict.attempt
-                offer.state = pb.OFFER_STATE_PREPARING
-            else:
-                del self._pending[offer.trainer, offer.key]
-                if offer.HasField("step"):
-                    # The report that drops the offer must show the new history, or a leader would see a stale head.
-                    advance_training(self.trainers[offer.trainer].info.training, held.plan)
-                self._sent.pop((offer.trainer, offer.key), None)
+            pending.offer.failures, pending.reason = limits.after(pending.offer.failures, limits.FAILURES), ""
+        for pending in ahead:
+            pending.has_lost_basis = True
+            if pending.offer.state == pb.OFFER_STATE_READY:
+                self._ask_to_start_again(pending.offer)
+        return None
+
+    def _deliver(self, plan: pb.Plan, planned: list[_Pending]) -> None:
+        for keeper in self.keepers.values():
+            keeper.receive(plan)
+        for pending in planned:
+            if not is_last(plan.phase):
+                _await_next_phase(pending, plan)
+                continue
+            offer = pending.offer
+            del self._pending[offer.trainer, offer.key]
+            if offer.HasField("step"):
+                # The report that drops the offer must show the new history, or a leader would see a stale head.
+                advance_training(self.trainers[offer.trainer].info.training, plan)
+            self._sent.pop((offer.trainer, offer.key), None)
+
+    def _ask_to_start_again(self, offer: pb.Offer) -> None:
+        """The offer stays, so that the next attempt waits for the trainer to make the first phase's again."""
+        offer.state, self.changed = pb.OFFER_STATE_PREPARING, True
+        self.head_starts.on_withdrawal((offer.trainer, offer.key))
+        self._end_call(offer, pb.FAULT_START_AGAIN, "the first phase was aborted")
+
+    def _end_call(self, offer: pb.Offer, fault: pb.Fault.ValueType, reason: str) -> None:
+        refusal = pb.Refusal(trainer=offer.trainer, key=offer.key, serial=offer.serial, fault=fault, reason=reason)
+        self._outbox.emit(Refuse(refusal))
 
     def _on_refusal(self, refusal: pb.Refusal) -> None:
         pending = self._pending.get((refusal.trainer, refusal.key))
@@ -288,24 +319,43 @@ class Member:
         self.on_progress(pb.Progress(attempt=plan.attempt, stage=pb.STAGE_FAILED, reason=reason, reducer=reducer))
         self._outbox.emit(EndExchange(plan, commit=False))
 
-    def _make_room(self, offer: pb.Offer) -> bool:
+    def _make_room(self, size_bytes: int) -> bool:
         """Drops skips when the peer is full: one on a key that is never used again would stay for ever."""
         if len(self._pending) >= limits.OFFERS_A_PEER:
             self._pending = {s: p for s, p in self._pending.items() if p.offer.state != pb.OFFER_STATE_SKIPPING}
-        size = offer.ByteSize() + sum(pending.offer.ByteSize() for pending in self._pending.values())
-        return len(self._pending) < limits.OFFERS_A_PEER and size <= limits.OFFER_BYTES_A_PEER
+        size_bytes += sum(pending.size_bytes for pending in self._pending.values())
+        return len(self._pending) < limits.OFFERS_A_PEER and size_bytes <= limits.OFFER_BYTES_A_PEER
 
-    def _planned_offers(self, held: _Held) -> list[_Pending]:
+    def _ready_offer(self, slot: Slot) -> pb.Offer | None:
+        """One that is ready, or will be once the phase before is committed."""
+        if (pending := self._pending.get(slot)) is None or pending.offer.state != pb.OFFER_STATE_READY:
+            return None
+        is_free = all(held.plan.attempt == pending.offer.basis for held in self._held.naming(slot))
+        return pending.offer if is_free else None
+
+    def _planned_offers(self, held: Held) -> list[_Pending]:
         """The offers that an attempt was planned for, less those withdrawn since."""
-        found = [(self._pending.get(slot), serial) for slot, serial in held.own.items()]
-        return [p for p, serial in found if p and (p.offer.serial, p.offer.phase) == (serial, held.plan.phase)]
+        return [pending for pending in self._calls_in(held) if pending.offer.phase == held.plan.phase]
 
-    def _holding(self, slot: Slot) -> list[_Held]:
-        return [held for held in self._held.values() if slot in held.own]
+    def _offers_based_on(self, held: Held) -> list[_Pending]:
+        return [pending for pending in self._calls_in(held) if pending.offer.basis == held.plan.attempt]
+
+    def _calls_in(self, held: Held) -> list[_Pending]:
+        return [
+            p for slot, line in held.own.items() if (p := self._pending.get(slot)) and p.offer.serial == line.serial
+        ]
 
 
-def _fits(offer: pb.Offer, plan: pb.Plan) -> bool:
-    values = length_of(plan.shares)
-    weight = next(contribution.weight for contribution in plan.contributions if contribution.trainer == offer.trainer)
-    has_shape = (values, plan.exact_values, plan.reduction) == (offer.values, offer.exact_values, offer.reduction)
-    return has_shape and weight in (0, offer.weight) and offer.state == pb.OFFER_STATE_READY
+def _await_next_phase(pending: _Pending, plan: pb.Plan) -> None:
+    offer, pending.reason = pending.offer, ""
+    offer.phase, offer.basis, offer.forecast = next_phase(offer.phase), plan.attempt, ""
+    offer.state = pb.OFFER_STATE_PREPARING
+
+
+def _fits(offer: pb.Offer, held: Held) -> bool:
+    plan, weight = held.plan, held.own[offer.trainer, offer.key].weight
+    if offer.state != pb.OFFER_STATE_READY or geometry_of(offer) != geometry_of(plan):
+        return False
+    return (
+        (offer.forecast, offer.weight) == (plan.attempt, weight) if plan.was_forecast else weight in (0, offer.weight)
+    )

@@ -6,7 +6,7 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from averager.swarm.effects import HangUp, StreamId
 from averager.swarm.membership.contacts import Contacts
 from averager.swarm.state import NodeState
 from averager.wire import pb
+from averager.wire.changes import RecentPlans, plan_change, roster_change
+from averager.wire.features import CHANGES
 from averager.wire.greetings import DialFailure, describe, is_reachable
 
 _SLOWEST_DIAL_BACK_SECONDS = 60.0
@@ -32,10 +34,18 @@ class PeerEntry:
     joined_at: float
     heard_at: float
     dialled_back: bool = False
+    has_roster: bool = False
     standings: dict[str, pb.Standing] = field(default_factory=dict)  # as last sent
+    plans: RecentPlans = field(default_factory=RecentPlans)  # likewise
+    progress: dict[str, pb.Progress] = field(init=False)  # by attempt, as last reported
+    takes_changes: bool = field(init=False)
 
-    def progress(self, attempt: str) -> pb.Progress | None:
-        return next((progress for progress in self.report.attempts if progress.attempt == attempt), None)
+    def __post_init__(self) -> None:
+        self.takes_changes = self.stream is not None and CHANGES in self.info.features
+        self.take_report(self.report)
+
+    def take_report(self, report: pb.Report) -> None:
+        self.report, self.progress = report, {progress.attempt: progress for progress in report.attempts}
 
 
 class Roster:
@@ -43,10 +53,10 @@ class Roster:
         self._clock, self._outbox, self._peers, self._revocations, _, self._directives = state
         self._contacts, self._order = contacts, order
         self._since = self._broadcast_at = now = state.clock.now
-        self._changed = True
+        self.has_changed = True  # since the last `announce`
         self._signed_sent = 0  # how many revocations and directives
         self._unsent: pb.Roster | None = None
-        self._sent_at = -math.inf
+        self._sent, self._sent_at = pb.Roster(), -math.inf
         self.leadership = pb.Leadership()
         self.followers: dict[str, PeerEntry] = {}
         self.expected = {peer.id: peer for peer in state.peers.roster.values() if peer.id not in gone}
@@ -57,7 +67,7 @@ class Roster:
         was_expected = self.expected.pop(follower.info.id, None) is not None
         if follower.stream is not None and is_reachable(follower.info) and not was_expected:
             follower.info.reachability = pb.REACHABILITY_UNCHECKED  # it has been away, and may have a new address
-        self._changed = True
+        self.has_changed = True
         if follower.stream is not None:
             self._outbox.log(f"Joined: {describe(follower.info)}")
 
@@ -72,7 +82,7 @@ class Roster:
             self._outbox.record_failure(f"Lost: {describe(info)}, which {why}")
         recent = self._clock.now - 2 * self._clock.silence_seconds
         self.dropped_at = {gone: at for gone, at in self.dropped_at.items() if at > recent} | {peer: self._clock.now}
-        self._changed = True
+        self.has_changed = True
 
     def check(self) -> None:
         clock, is_revoked = self._clock, self._revocations.is_revoked
@@ -88,20 +98,36 @@ class Roster:
                 self.drop(peer.id, "did not come to the new leader")
 
     def announce(self) -> None:
-        """Everyone gets the whole roster, so a large swarm's changes are sent in batches."""
+        """Everyone hears of every change, and older peers get the whole roster, so a large swarm's go in batches."""
         clock, signed = self._clock, len(self._revocations.by_name) + self._directives.learnt
         is_urgent = signed > self._signed_sent
-        if self._changed or is_urgent:
-            self._unsent, self._changed, self._signed_sent = self._compose(), False, signed
+        if self.has_changed or is_urgent:
+            self._unsent, self.has_changed, self._signed_sent = self._compose(), False, signed
         if self._unsent and (is_urgent or clock.reached(self._sent_at + _SECONDS_A_LINE * len(self.followers) ** 2)):
             self.tell_changes()
         elif clock.reached(self._broadcast_at + clock.heartbeat_seconds):
             self.broadcast(pb.Order(heartbeat=pb.Heartbeat()))
 
     def tell_changes(self) -> None:
-        if self._unsent:
-            order, self._unsent, self._sent_at = pb.Order(roster=self._unsent), None, self._clock.now
-            self.broadcast(order)
+        if self._unsent is None:
+            return
+        whole, change = pb.Order(roster=self._unsent), pb.Order(roster_change=roster_change(self._sent, self._unsent))
+        self._sent, self._unsent = self._unsent, None
+        self._sent_at = self._broadcast_at = self._clock.now
+        for follower in self.followers.values():
+            follower.send(change if follower.takes_changes and follower.has_roster else whole)
+            follower.has_roster = True
+
+    def send_plan(self, plan: pb.Plan, peers: Iterable[str]) -> None:
+        self.tell_changes()  # a plan may name peers that have only just come
+        orders: dict[tuple[str, bool] | None, pb.Order] = {None: pb.Order(plan=plan)}  # by the last that a peer got
+        for follower in (self.followers[peer] for peer in peers):
+            last = follower.plans.before(plan) if follower.takes_changes else None
+            name = (last.attempt, last.is_forecast) if last else None
+            if last and name not in orders:
+                orders[name] = pb.Order(plan_change=plan_change(last, plan))
+            follower.plans.add(plan)
+            follower.send(orders[name])
 
     def broadcast(self, order: pb.Order) -> None:
         self._broadcast_at = self._clock.now
@@ -139,7 +165,7 @@ class Roster:
         else:
             info.reachability, info.unreachable_reason = pb.REACHABILITY_REACHABLE, ""
             follower.dialled_back = True
-        self._changed |= info.reachability != before
+        self.has_changed |= info.reachability != before
 
     def _has_died(self, peer: pb.PeerInfo) -> bool:
         if not is_reachable(peer):

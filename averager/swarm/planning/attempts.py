@@ -3,11 +3,13 @@
 - Commit when every surviving contributor has staged, or when anyone has seen the attempt committed.
 - Abort when a survivor has failed, or when a peer is gone and a survivor still lacks chunks.
 - An attempt that was adopted from an earlier leader follows the same rule, once its other peers have had time to come.
+- After a head start a peer's values may be in the mean although it never got the plan, and it would then tell its
+  trainers that they were not counted. So such an attempt is aborted if a contributor is gone, other than its planner.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from averager import limits
@@ -16,6 +18,8 @@ from averager.swarm.links.penalties import Penalties
 from averager.swarm.links.speeds import Speeds
 from averager.swarm.links.stragglers import find_straggler
 from averager.swarm.membership.roster import Roster
+from averager.swarm.planning.forecasts import Forecasts
+from averager.swarm.planning.plan_builder import participants_of
 from averager.swarm.planning.statistics import Statistics
 from averager.swarm.state import NodeState
 from averager.wire import pb
@@ -28,6 +32,7 @@ class Attempt:
     opened_at: float
     adopted: bool
     eligible: frozenset[str] = frozenset()  # the peers that could have had a share
+    laid_out_at: float = 0.0  # when its shares were chosen
     informed: set[str] = field(default_factory=set)  # followers that have the plan
     contributors: list[str] = field(init=False)
     reducers: list[str] = field(init=False)
@@ -37,32 +42,38 @@ class Attempt:
     def __post_init__(self) -> None:
         self.contributors = list(dict.fromkeys(c.peer for c in self.plan.contributions))
         self.reducers = [share.peer for share in self.plan.shares]
-        self.participants = list(dict.fromkeys([*self.contributors, *self.reducers]))
+        self.participants = participants_of(self.plan)
 
 
 class Attempts:
     def __init__(
-        self, state: NodeState, roster: Roster, penalties: Penalties, speeds: Speeds, statistics: Statistics
+        self,
+        state: NodeState,
+        roster: Roster,
+        penalties: Penalties,
+        speeds: Speeds,
+        statistics: Statistics,
+        forecasts: Forecasts,
     ) -> None:
         self._clock, self._outbox, self._peers, _, self._ledger, _ = state
         self._roster, self._penalties, self._speeds, self._statistics = roster, penalties, speeds, statistics
+        self._forecasts = forecasts
         self.open: dict[str, Attempt] = {}
         self._started = Counter[int]()  # how many this leader has started in each of its terms
         self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts
 
-    def start(self, plan: pb.Plan, eligible: frozenset[str]) -> None:
-        term = self._peers.term
-        self._started[term] += 1
-        plan.attempt = f"{term}.{self._started[term]}.{self._peers.me.id}"
-        attempt = self.open[plan.attempt] = Attempt(plan, self._clock.now, adopted=False, eligible=eligible)
+    def start(self, plan: pb.Plan, eligible: frozenset[str], offers: Sequence[pb.Offer]) -> None:
+        laid_out_at = now = self._clock.now
+        if forecast := self._forecasts.confirm(plan, eligible, offers):
+            eligible, laid_out_at = forecast.eligible, forecast.made_at
+        else:
+            plan.attempt = self._new_id()
+        attempt = self.open[plan.attempt] = Attempt(plan, now, False, eligible, laid_out_at)
         attempt.informed.update(attempt.participants)
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
         self._statistics.planned(plan)
-        self._roster.tell_changes()  # a plan may name peers that have only just come
-        order = pb.Order(plan=plan)
-        for peer in attempt.participants:
-            self._roster.followers[peer].send(order)
+        self._roster.send_plan(plan, attempt.participants)
 
     def adopt(self, peer: str, plans: list[pb.Plan]) -> None:
         """Records exactly the attempts that an arriving peer holds."""
@@ -106,6 +117,11 @@ class Attempts:
         staged = {peer for peer, progress in self._progress(attempt).items() if progress.stage == pb.STAGE_STAGED}
         return [peer for peer in attempt.contributors if peer not in staged]
 
+    def _new_id(self) -> str:
+        term = self._peers.term
+        self._started[term] += 1
+        return f"{term}.{self._started[term]}.{self._peers.me.id}"
+
     def _verdict(self, attempt: Attempt) -> pb.Verdict | None:
         if attempt.adopted and self._ledger.has_committed(attempt.plan):
             return pb.Verdict(commit=True)
@@ -117,7 +133,7 @@ class Attempts:
         absent = [peer for peer in attempt.participants if peer not in attempt.informed]
         if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
             return None
-        if self._survivors_have_staged(attempt):
+        if self._survivors_have_staged(attempt) and not _may_be_counted_unawares(attempt):
             is_clipped = attempt.plan.reduction == pb.REDUCTION_CLIPPED
             return self._check_norms(attempt) if is_clipped else pb.Verdict(commit=True)
         return pb.Verdict(reason=f"{self._peers.name_of(absent[0])} is gone") if absent else None
@@ -180,10 +196,17 @@ class Attempts:
     def _progress(self, attempt: Attempt) -> dict[str, pb.Progress]:
         followers, attempt_id = self._roster.followers, attempt.plan.attempt
         informed = (peer for peer in attempt.participants if peer in attempt.informed)
-        return {peer: found for peer in informed if (found := followers[peer].progress(attempt_id)) is not None}
+        return {peer: found for peer in informed if (found := followers[peer].progress.get(attempt_id)) is not None}
 
     def _flows(self, attempt: Attempt) -> dict[str, Iterable[pb.Flow]]:
         return {peer: progress.flows for peer, progress in self._progress(attempt).items()}
+
+    def _measure_links(self, attempt: Attempt) -> None:
+        self._speeds.keep_only(self._roster.followers)
+        if attempt.laid_out_at >= self._speeds.changed_at:  # else it was planned for other speeds
+            hints = {peer: entry.info.bandwidth_mbps for peer, entry in self._roster.followers.items()}
+            flows, now = self._flows(attempt), self._clock.now
+            self._speeds.observe(Evidence.of(attempt.plan, attempt.eligible, flows, attempt.opened_at, now, hints))
 
     def _end(self, attempt: Attempt, verdict: pb.Verdict) -> None:
         plan = attempt.plan
@@ -192,10 +215,8 @@ class Attempts:
             self._ledger.record(plan)
             self._statistics.committed(plan)
             if not attempt.adopted:
-                self._speeds.keep_only(self._roster.followers)
-                hints = {peer: entry.info.bandwidth_mbps for peer, entry in self._roster.followers.items()}
-                flows, now = self._flows(attempt), self._clock.now
-                self._speeds.observe(Evidence.of(plan, attempt.eligible, flows, attempt.opened_at, now, hints))
+                self._measure_links(attempt)
+                self._forecasts.announce(plan, self._new_id)
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
@@ -205,6 +226,12 @@ class Attempts:
         for peer in attempt.participants:
             if peer in attempt.informed:
                 self._roster.followers[peer].send(order)
+
+
+def _may_be_counted_unawares(attempt: Attempt) -> bool:
+    plan = attempt.plan
+    absent = (line.peer for line in plan.contributions if line.weight and line.peer not in attempt.informed)
+    return plan.was_forecast and any(not plan.attempt.endswith(f".{peer}") for peer in absent)
 
 
 def _count_failure(aborted: pb.Plan, retry: pb.Plan) -> None:

@@ -15,6 +15,7 @@ from averager.swarm.planning.metadata_fallback import adapt_plan
 from averager.swarm.planning.steps import combine_steps
 from averager.swarm.state import NodeState
 from averager.wire import pb
+from averager.wire.changes import in_summing_order
 from averager.wire.clipping import set_factors
 from averager.wire.features import lack_of, needed_by
 from averager.wire.formats import dtype_of_mean, megabits, most_precise, tile_of
@@ -25,6 +26,10 @@ _ATTEMPTS_WITH_KEEPERS = 3  # further ones go without them, in case that one of 
 
 
 Built = tuple[pb.Plan, frozenset[str]]  # a plan, and the peers that could have had a share
+
+
+def participants_of(plan: pb.Plan) -> list[str]:
+    return list(dict.fromkeys([*(line.peer for line in plan.contributions), *(share.peer for share in plan.shares)]))
 
 
 def _most_chosen(dtypes: Iterable[pb.WireDtype]) -> pb.WireDtype:
@@ -50,17 +55,21 @@ class PlanBuilder:
         with_keepers = self._build(entries, able, key, round_number) if able else None
         return with_keepers or self._build(entries, [], key, round_number)
 
+    def lay_out(self, plan: pb.Plan, values: int, needed: set[str]) -> frozenset[str]:
+        """Gives a plan its shares and its size of chunks. Returns the peers that could have had a share, if any."""
+        contributors, tile = {contribution.peer for contribution in plan.contributions}, tile_of(plan.result_dtype)
+        if speeds := self._reducers_mbps(contributors, needed):
+            candidates = [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
+            plan.shares.extend(shares := assign_shares(values, len(contributors), candidates, tile))
+            seconds = slowest_seconds(megabits(values, plan.result_dtype), fractions_of(shares), contributors, speeds)
+            plan.chunk_values = chunk_values(shares, len(plan.contributions), seconds, tile)
+        return frozenset(speeds)
+
     def _build(
         self, entries: list[TrainerEntry], keepers: list[KeeperEntry], key: str, round_number: int
     ) -> Built | None:
-        contributors = {entry.host.info.id for entry in entries} | {keeper.host.info.id for keeper in keepers}
         offers = [entry.offers[key] for entry in entries]
-        if not (speeds := self._reducers_mbps(contributors, set().union(*map(needed_by, offers)))):
-            return None
-        candidates = [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
         result_dtype = dtype_of_mean(_most_chosen(offer.wire_dtype for offer in offers))
-        shares = assign_shares(offers[0].values, len(contributors), candidates, tile_of(result_dtype))
-        seconds = slowest_seconds(megabits(offers[0].values, result_dtype), fractions_of(shares), contributors, speeds)
         contributions = [
             pb.Contribution(
                 trainer=entry.id,
@@ -87,18 +96,17 @@ class PlanBuilder:
             key=key,
             round=round_number,
             phase=offers[0].phase,
-            # Names outlast a restart where ids do not, so a resumed run adds up in the same order.
-            contributions=sorted(contributions, key=lambda contribution: contribution.name),
-            shares=shares,
-            chunk_values=chunk_values(shares, len(contributions), seconds, tile_of(result_dtype)),
+            contributions=in_summing_order(contributions),
             reduction=offers[0].reduction,
             result_dtype=result_dtype,
             exact_values=offers[0].exact_values,
             basis=offers[0].basis,
             step=combine_steps(steps, entries[0]) if steps and is_last(offers[0].phase) else None,
         )
-        peers = (self._roster.followers[peer].info for peer in contributors.union(share.peer for share in shares))
-        return adapt_plan(plan, itertools.chain(peers, (entry.trainer for entry in entries))), frozenset(speeds)
+        if not (eligible := self.lay_out(plan, offers[0].values, set().union(*map(needed_by, offers)))):
+            return None
+        peers = (self._roster.followers[peer].info for peer in participants_of(plan))
+        return adapt_plan(plan, itertools.chain(peers, (entry.trainer for entry in entries))), eligible
 
     def _reducers_mbps(self, contributors: set[str], needed: set[str]) -> dict[str, float]:
         """The peers that may get a share, and the speed to assume for each."""

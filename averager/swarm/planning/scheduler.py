@@ -63,8 +63,10 @@ class Scheduler:
     def update(self, run: Run, attempt: Attempt | None, all_runs: Iterable[str]) -> None:
         now, key = self._clock.now, self._key
         for entry in run.entries:
-            if key in entry.offers and entry.offers[key].state == pb.OFFER_STATE_READY:
-                self._ledger.drop_impossible(entry.offers[key])
+            if (offer := entry.offers.get(key)) and offer.awaits_basis and self._ledger.has_basis_of(offer):
+                offer.state = pb.OFFER_STATE_READY  # as its peer will say, once it has the verdict
+            if offer and offer.state == pb.OFFER_STATE_READY:
+                self._ledger.drop_impossible(offer)
             self._last_round = max(self._last_round, self._ledger.last_round(entry.id, key))
         self._statistics.awaited(run.name, self._awaited, now - self._updated_at)
         self._awaited, self._updated_at = [], now
@@ -172,7 +174,7 @@ class Scheduler:
     def _plan_with(self, who: Readiness, entries: list[TrainerEntry]) -> str | None:
         if (built := self._builder.build(entries, who.run.keepers, self._key, who.round)) is None:
             return "no peer that every trainer can reach is free to reduce"
-        self._attempts.start(*built)
+        self._attempts.start(*built, [who.offers[entry] for entry in entries])
         return None
 
     def _await(self, who: Readiness, missing: list[TrainerEntry]) -> str:

@@ -4,23 +4,27 @@
 - The leader is sent no offer and no plan that needs a feature which it has not listed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from averager.errors import ProtocolError
 from averager.identity import invite_of, may_speak_for
 from averager.swarm.effects import Dial, HangUp, Send, StreamId
+from averager.swarm.election.succession import succession_order
 from averager.swarm.member.member import Member
 from averager.swarm.roles.seeker import Follow
 from averager.swarm.roles.tunnels import Tunnels
 from averager.swarm.state import NodeState
+from averager.swarm.state.pace import Pace
 from averager.wire import pb
+from averager.wire.changes import RecentPlans, changed_peers, changed_plan
+from averager.wire.checks import check_order
 from averager.wire.features import KEEPER
 
 
 class Follower:
     def __init__(self, state: NodeState, member: Member, stream_ids: Iterator[StreamId], choice: Follow) -> None:
         self._clock, self._outbox, self._peers, self._revocations, _, self._directives = state
-        self._member = member
+        self._member, self._plans, self._pace = member, RecentPlans(), Pace(state.clock)
         self.stream = next(stream_ids)
         self.leader = choice.leader
         self.address = choice.address
@@ -29,6 +33,7 @@ class Follower:
         self.tunnels = Tunnels(state.outbox, stream_ids, choice.address, choice.leader.id)
         self.leadership: pb.Leadership | None = None  # what others are told: only while the leader is heard
         self._announced: pb.Leadership | None = None  # in the last roster
+        self._listed: Sequence[pb.PeerInfo] = ()  # likewise
         self._known_revoked: set[str] = set()  # to the leader
         self._known_directives: set[bytes] = set()  # likewise
         self._heard_at = self._reported_at = state.clock.now
@@ -47,6 +52,7 @@ class Follower:
         return self.tunnels.carry(stream, notice)
 
     def on_order(self, order: pb.Order) -> None:
+        check_order(order := self._made_whole(order))
         if order.HasField("plan") and not self._member.can_hold(order.plan):
             raise ProtocolError("a plan came twice, or too many have had no verdict")
         is_outranked = invite_of(self.leader.id) and not invite_of(self._peers.me.id)
@@ -55,8 +61,10 @@ class Follower:
         if order.HasField("roster") and invite_of(order.roster.leadership.leader.id) != invite_of(self.leader.id):
             raise ProtocolError("the leader is not who its roster says")
         self._heard_at = self._clock.now
+        if order.HasField("plan"):
+            self._plans.add(order.plan)
         if order.HasField("roster"):
-            self._announced = order.roster.leadership
+            self._announced, self._listed = order.roster.leadership, order.roster.peers
             self._revocations.learn(order.roster.revocations)
             self._known_revoked |= {revocation.name for revocation in order.roster.revocations}
             self._directives.learn(order.roster.directives)
@@ -81,10 +89,8 @@ class Follower:
             if signed.directive not in self._known_directives:
                 self._known_directives.add(signed.directive)
                 self.send(pb.Notice(directive=signed))
-        if self._member.changed or clock.reached(self._reported_at + clock.heartbeat_seconds):
-            self._reported_at = clock.now
-            self._member.drop_unsupported(self.leader)
-            self.send(pb.Notice(report=self._member.report()))
+        if (self._member.changed and self._pace.is_due()) or clock.reached(self._reported_at + clock.heartbeat_seconds):
+            self._report()
         return True
 
     def send(self, notice: pb.Notice) -> None:
@@ -93,3 +99,21 @@ class Follower:
     def hang_up(self) -> None:
         self._outbox.emit(HangUp(self.stream))
         self.tunnels.close()
+
+    def _report(self) -> None:
+        self._reported_at = self._clock.now
+        self._member.drop_unsupported(self.leader)
+        notice = pb.Notice(report=self._member.report())
+        self._pace.pause_after(len(notice.report.offers) + len(notice.report.attempts))
+        self.send(notice)
+
+    def _made_whole(self, order: pb.Order) -> pb.Order:
+        """A roster's revocations and directives only add to those that are known, so the new ones are enough."""
+        if order.HasField("plan_change"):
+            return pb.Order(plan=changed_plan(self._plans.before(order.plan_change.plan), order.plan_change))
+        if order.HasField("roster_change"):
+            whole = pb.Order(roster=order.roster_change.roster)
+            whole.roster.ClearField("peers")
+            whole.roster.peers.extend(sorted(changed_peers(self._listed, order.roster_change), key=succession_order))
+            return whole
+        return order

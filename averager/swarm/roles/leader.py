@@ -19,12 +19,14 @@ from averager.swarm.membership.contacts import Contacts
 from averager.swarm.membership.roster import PeerEntry, Roster
 from averager.swarm.membership.runs import KeeperEntry, Run, TrainerEntry, TrainerRegistry
 from averager.swarm.planning.attempts import Attempts
+from averager.swarm.planning.forecasts import Forecasts
 from averager.swarm.planning.heads import Heads
 from averager.swarm.planning.mismatch import Mismatches
 from averager.swarm.planning.plan_builder import PlanBuilder
 from averager.swarm.planning.scheduler import Scheduler
 from averager.swarm.planning.statistics import Statistics
 from averager.swarm.state import NodeState
+from averager.swarm.state.pace import Pace
 from averager.wire import pb
 from averager.wire.checks import check_notice
 from averager.wire.greetings import describe
@@ -37,16 +39,18 @@ class Leader:
         self._clock, self._outbox, self._peers, self._revocations, self._ledger, self._directives = state
         self._peers.raise_term(limits.after(self._peers.term))
         self._clock.adopt_silence(self._clock.trusted_silence_seconds, is_trusted=True)
-        self._member = member
+        self._member, self._pace = member, Pace(state.clock)
         self.roster = Roster(state, contacts, gone, succession_order)
         self.rivals = Rivals(state.clock, state.peers, contacts)
         self.runs: dict[str, Run] = {}
+        self._trainers: dict[str, set[str]] = {}  # the ids in each
         self.statistics, self.speeds = Statistics(state.clock), Speeds()
         self._registry = TrainerRegistry(self.roster, Heads(state).mark)
         self._peer_on: dict[StreamId, str] = {}
         self._penalties, self._mismatches = Penalties(state.clock, state.peers), Mismatches(state.clock, state.peers)
-        self._attempts = Attempts(state, self.roster, self._penalties, self.speeds, self.statistics)
         builder = PlanBuilder(state, self.roster, self._penalties, self.speeds)
+        self._forecasts = Forecasts(state.clock, self.roster, builder)
+        self._attempts = Attempts(state, self.roster, self._penalties, self.speeds, self.statistics, self._forecasts)
         self._new_scheduler = functools.partial(
             Scheduler, state, self._attempts, self._penalties, builder, self._mismatches, self.statistics
         )
@@ -92,16 +96,26 @@ class Leader:
             self.roster.drop(follower.info.id, "closed its connection")
         self._peer_on.pop(stream, None)
 
-    def update(self) -> None:
-        self.roster.followers[self._peers.me.id].report = self._member.report()
+    def update(self) -> bool:
+        """Returns whether its orders to its own member call for another update."""
+        if not self._pace.is_due():
+            return False
+        self.roster.followers[self._peers.me.id].take_report(self._member.report())
         self.roster.check()
         self._penalties.forget_gone(self.roster.followers)
+        if self.roster.has_changed:
+            self._forecasts.cancel_all()
         self._attempts.judge()
         self.roster.announce()
         if not self.roster.expected:
-            before, self.runs = self.runs, self._registry.runs()
-            self.statistics.keep_only({name: {entry.id for entry in run.entries} for name, run in self.runs.items()})
+            before, self.runs = self._trainers, self._registry.runs()
+            self._trainers = {name: {entry.id for entry in run.entries} for name, run in self.runs.items()}
+            if self._trainers != before:
+                self.statistics.keep_only(self._trainers)
+                self._forecasts.cancel_all()
             self._schedule(ended_runs=before.keys() - self.runs.keys())
+        self._pace.pause_after(sum(1 + len(follower.report.offers) for follower in self.roster.followers.values()))
+        return self._member.changed
 
     def resign(self, last_order: pb.Order | None) -> None:
         """A leader that has stalled has no last order, and gives no verdict: another may lead by now."""
@@ -140,7 +154,7 @@ class Leader:
         follower.heard_at = self._clock.now
         match notice.WhichOneof("kind"):
             case "report":
-                follower.report = notice.report
+                follower.take_report(notice.report)
                 self._ledger.merge(notice.report.ledger)
             case "manifest":
                 self._mismatches.on_page(follower.info.id, notice.manifest)

@@ -56,6 +56,10 @@ class Ledger:
         entry = self._entries.get((trainer, key, False))
         return entry is not None and entry.serial == serial
 
+    def has_basis_of(self, offer: pb.Offer) -> bool:
+        entry = self._entries.get((offer.trainer, offer.key, True))
+        return entry is not None and entry.attempt == offer.basis
+
     def knows(self, trainer: str) -> bool:
         return any(slot[0] == trainer for slot in self._entries)
 

@@ -12,6 +12,7 @@ from averager_client._ranks.ranks import Ranks
 from averager_client._rounds.inputs import SOURCE_DTYPES
 from averager_client._rounds.pauses import Pauses
 from averager_client._rounds.results import RoundResult
+from averager_client._rounds.serials import OfferSerials
 from averager_client._rounds.waits import Waits
 
 OPTIMIZER_KEY = "(optimizer)"
@@ -31,7 +32,8 @@ class TrainerContext:
         self.link, self.compression, self.reduction = link, compression, reduction
         self.timeout_seconds, self.ranks = timeout_seconds, ranks
         self.pauses = Pauses(None if ranks and ranks.rank else link)
-        self.serials = itertools.count(1)
+        self.serials = itertools.count(1)  # of advertisements
+        self._offer_serials = OfferSerials()
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
         self.before_leaving: Callable[[bool], None] = lambda is_hurried: None  # likewise
         self.former_lineages: set[bytes] = set()  # of the optimizers that it has served before
@@ -44,7 +46,7 @@ class TrainerContext:
 
     def complete(self, offer: pb.Offer) -> pb.Offer:
         self.link.require_open()
-        offer.serial, offer.reduction = next(self.serials), self.reduction
+        offer.serial, offer.reduction = self._offer_serials.next_for(offer.key), self.reduction
         offer.rank, offer.wire_dtype = self.compression.rank, self.compression.wire_dtype
         return offer
 

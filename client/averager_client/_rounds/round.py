@@ -136,7 +136,7 @@ class Round(AbstractContextManager["Round"]):
         # After a timeout the commit may have won the race, and then the call has simply succeeded.
         if withdrawal and not (isinstance(mean, Mean) and is_last(mean.plan.phase)):
             raise self._deadline.expired(withdrawal.reason, maybe_counted=withdrawal.maybe_counted)
-        self._is_offered = isinstance(mean, Mean) and not is_last(mean.plan.phase)
+        self._is_offered = not is_last(mean.plan.phase) if isinstance(mean, Mean) else isinstance(mean, StartAgain)
         if not isinstance(mean, Mean):
             raise mean
         self.plan = mean.plan

@@ -14,6 +14,7 @@ from averager.security.gate import Caller
 from averager.transport.server import _status_for
 from averager.transport.streams import Stream
 from averager.wire import pb
+from tests.simulation.peer import moment_of
 from tests.simulation.training.process import current_process
 
 _CONNECT_SECONDS = 20.0
@@ -113,6 +114,7 @@ class _CallEnd:
     def _announce(self, data):
         world, machine = self._process.world, self._process.machine
         kind = self._sent_type.DESCRIPTOR.fields_by_number[data[0] >> 3].name
+        kind = moment_of(pb.Order.FromString(data)) if self._sent_type is pb.Order else kind
         world.reach(kind, machine)
         if world.traces_messages and kind != "chunk":
             text = MessageToString(self._sent_type.FromString(data), as_one_line=True)

@@ -2,7 +2,7 @@
 
 from tests.simulation.training.programs import RUN, ScriptCrash, Trainer
 
-_MOMENTS_OF_A_ROUND = ["plan", "Reduce", "verdict", "between phases", "Contribute", "committed", "Publish"]
+_MOMENTS_OF_A_ROUND = ["plan", "forecast", "Reduce", "verdict", "between phases", "Contribute", "committed", "Publish"]
 _MOMENTS_OF_RECOVERY = ["hello", "roster", "refusal", "Take", "Give", "NextWish", "Attach"]
 
 
@@ -17,7 +17,7 @@ class Storm:
 
     def blow(self):
         world, random = self._world, self._random
-        world.run(random.choice([0.2, 1, 2.5]))
+        world.run(random.choice([0.2, 1, 2.5, 5, 6.5]))  # head starts begin with the third round
         for _ in range(random.randint(1, self.most_faults)):
             moments = random.sample(random.choice([self.moments_of_a_round] * 2 + [_MOMENTS_OF_RECOVERY]), 2)
             self._strike(world.run_to(moments, within=random.choice([0, 1, 2])) or random.choice(world.machines))

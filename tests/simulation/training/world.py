@@ -31,6 +31,7 @@ class TrainingWorld(Environment):
         self.programs = {}  # by machine
         self.excuses = []  # parts of the messages of errors that the story may cause
         self.after_exit = self.after_return = ignore
+        self.last_plan = None
         self._processes = []
         self._cleanup = ExitStack()
 
@@ -142,7 +143,8 @@ class TrainingWorld(Environment):
 
     # For leaders and members.
 
-    def on_plan(self, attempts, plan, _):
+    def on_plan(self, attempts, plan, *_):
+        self.last_plan = plan
         if plan.HasField("step"):
             roster = attempts._roster
             self.keeping.on_plan(plan, self._keepers_in(roster), roster._directives.by_run.get(plan.run))
