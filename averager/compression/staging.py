@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from collections import deque
 
 import numpy as np
 import numpy.typing as npt
@@ -14,28 +15,57 @@ from averager.wire import pb
 from averager.wire.formats import FORMATS, encoded_size
 from averager.wire.vector import LARGEST_CHUNK, chunk_ranges
 
+Buffer = npt.NDArray[np.uint8]
+
+_SMALLEST_RECYCLED_BYTES = 2**24  # malloc reuses smaller blocks by itself
+
 
 class Budget:
     """A buffer counts against it until the last chunk that lies in it is gone."""
 
     def __init__(self, limit_bytes: float = math.inf) -> None:
         self._limit_bytes = limit_bytes
-        self._buffers: weakref.WeakValueDictionary[int, npt.NDArray[np.uint8]] = weakref.WeakValueDictionary()
+        self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
     def allocate(self, size: int) -> memoryview:
         if size <= self._limit_bytes < size + self._used_bytes():
             gc.collect()  # some buffers may be held only by a traceback's reference cycle
-        if size + (used := self._used_bytes()) > self._limit_bytes:
+        if self._limit_bytes < math.inf and size + (used := self._used_bytes()) > self._limit_bytes:
             raise OverLimit(
                 f"{size / 1e6:,.0f} MB are needed, and {used / 1e6:,.0f} of the peer's memory budget of "
                 f"{self._limit_bytes / 1e6:,.0f} MB are in use. Raise --memory of `averager serve`"
             )
-        buffer = np.empty(size, np.uint8)
+        buffer = self._make(size)
         self._buffers[id(buffer)] = buffer
         return buffer.data
 
+    def _make(self, size: int) -> Buffer:
+        return np.empty(size, np.uint8)
+
     def _used_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers.values())
+
+
+class Recycler(Budget):
+    """It has no limit, and keeps the last large buffer for the next round, since the kernel must clear a fresh one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spare: deque[Buffer] = deque(maxlen=1)
+
+    def _make(self, size: int) -> Buffer:
+        if size < _SMALLEST_RECYCLED_BYTES:
+            return super()._make(size)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != size:
+            memory = super()._make(size)
+        weakref.finalize(buffer := memory[:], self._spare.append, memory)
+        return buffer
+
+
+def keep_chunks_in_the_heap() -> None:
+    """Until glibc has seen a larger block freed, it returns each chunk's memory to the kernel, and faults it in anew."""
+    np.empty(_SMALLEST_RECYCLED_BYTES, np.uint8)
 
 
 class EncodedVector:

@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from averager.compression.chunks import Mean
-from averager.compression.staging import Budget, EncodedVector
+from averager.compression.staging import Budget, EncodedVector, Recycler, keep_chunks_in_the_heap
 from averager.compression.vectors import Source
 from averager.errors import OverLimit, TensorError, report_crash
 from averager.exchange.exchange import Exchange
@@ -45,7 +45,8 @@ class _Waiter:
 class Rounds:
     def __init__(self, driver: Driver, budget: Budget) -> None:
         self._driver, self._node, self._budget = driver, driver.node, budget
-        self._connections = Connections(driver)
+        self._connections, self._recycler = Connections(driver), Recycler()
+        keep_chunks_in_the_heap()
         self._waiters: dict[tuple[str, str], _Waiter] = {}  # by trainer and key
         self.keepers: dict[str, Callable[[Mean], None]] = {}  # what takes each one's means, by id
         self._exchanges: dict[str, Exchange] = {}
@@ -108,13 +109,14 @@ class Rounds:
         for exchange in list(self._exchanges.values()):
             self._end_exchange(exchange.plan, commit=False)
         self._connections.drop_all()
+        self._recycler = Recycler()
 
     def _start_exchange(self, plan: pb.Plan) -> None:
         self._wake_lanes(plan)
         sources = {trainer: waiter.source for trainer, waiter in self._waiters_in(plan).items()}
         # The budget is for what a peer holds for others. An embedded trainer's or a keeper's own mean does not count.
         is_for_others = all(isinstance(s, EncodedVector) and s.budget is self._budget for s in sources.values())
-        budget = self._budget if is_for_others and not self._keepers_in(plan) else Budget()
+        budget = Budget() if self._keepers_in(plan) else self._budget if is_for_others else self._recycler
         try:
             exchange = Exchange(plan, self._node.peers.me.id, sources, budget, functools.partial(self._report, plan))
         except (OverLimit, MemoryError) as error:

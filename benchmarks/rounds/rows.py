@@ -36,6 +36,7 @@ ROWS = {
         Row("distant", "the same at a round trip of 100 ms", **_EVEN, round_trip_ms=100, baseline="shaped"),
         Row("slow", "1.6M values at 20 Mbit/s", **_SLOW),
         Row("helped", "the same with a helper at 1000 Mbit/s", **_SLOW, helper_mbit=1000, baseline="slow"),
+        Row("narrow", "135,000 values at 20 Mbit/s", 135_000, 2, (20,) * 4, warmup_rounds=8, rivals=("gloo",)),
         Row("far", "20,000 values at a round trip of 200 ms", **_FAR, rivals=("gloo",)),
         Row("far-powersgd", "the same with PowerSGD", **_FAR, powersgd_rank=4, rivals=(), baseline="far"),
         Row("tiny", "1,000 values", values=1000, layers=1, warmup_rounds=5),

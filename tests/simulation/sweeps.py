@@ -75,7 +75,7 @@ TRAINER_FAULTS = list(itertools.product(_FAULTS, "abd"))
 
 def nodes(phases, point, fault, victim):
     """A point is one event. The leader has a trainer and no share, and `d` has a share and no trainer."""
-    world, habits = World(), Habits(rank=4 * (phases - 1), compute_seconds=0.3, shape=(512, 512))
+    world, habits = World(), Habits(min_trainers=1, rank=4 * (phases - 1), compute_seconds=0.3, shape=(512, 512))
     options = {"join": "a", "features": own_features(), "transfer_seconds": 0.02}
     for name in "abc":
         world.add(name, habits=[habits], bandwidth_mbps=10 if name == "a" else 100, **options)

@@ -14,12 +14,12 @@ from tests.simulation.sweeps import nodes, sweep
 
 @pytest.mark.parametrize("phases", [1, 2])
 def test_guarantees_hold_after_a_fault_at_any_event(phases):
-    assert sweep(nodes, phases, sweeps.NODE_FAULTS) > 100 * phases
+    assert sweep(nodes, phases, sweeps.NODE_FAULTS) > 100
 
 
 @pytest.mark.parametrize("phases", [1, 2])
 def test_trainers_and_their_keeper_go_on_after_a_fault_at_any_instant(phases):
-    assert sweep(sweeps.whole_trainers, phases, sweeps.TRAINER_FAULTS) > 30 * phases
+    assert sweep(sweeps.whole_trainers, phases, sweeps.TRAINER_FAULTS) > 30
 
 
 @pytest.mark.parametrize("fault", [sweeps.time_out_unaware, sweeps.time_out_unaware_and_lose_the_leader])

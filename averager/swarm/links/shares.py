@@ -11,9 +11,10 @@ from averager.wire.vector import BLOCK, LARGEST_CHUNK, MOST_CHUNKS, length_of, p
 
 _SMALLEST_SHARE = 128 * BLOCK  # for four senders. Below this another stream costs more than it saves.
 _SMALLEST_FRACTION = 1 / 128  # likewise
-_SMALLEST_CHUNK = 16 * BLOCK
-_CHUNK_SECONDS = 0.016  # on a link. Shorter chunks would make the CPU the limit, which looks like a slower link.
+_SMALLEST_CHUNK = 4 * BLOCK
+_CHUNK_SECONDS = 0.008  # on a link. Shorter chunks would make the CPU the limit, which looks like a slower link.
 _MOST_CHUNKS_FOR_TIME = 192  # that a slow link splits a vector into. Limits on their size may ask for more.
+_MOST_CHUNKS_FOR_LATENCY = 16  # in a share
 _VALUES_AT_A_REDUCER = 16 * LARGEST_CHUNK  # in one chunk from each sender
 
 
@@ -75,11 +76,17 @@ def water_fill(contributors: int, candidates: Sequence[Candidate]) -> dict[str, 
     return {c.peer: max(0.0, level - base(c)) * width(c) for c in candidates}
 
 
-def chunk_values(shares: Sequence[pb.Share], senders: int, seconds: float, tile: int = BLOCK) -> int:
-    """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end."""
-    largest = max((share.stop - share.start for share in shares), default=0)
-    count = max(min(seconds / _CHUNK_SECONDS, _MOST_CHUNKS_FOR_TIME) / max(len(shares), 1), 2)
-    by_time = max(math.ceil(largest / count), _SMALLEST_CHUNK)
+def chunk_values(
+    shares: Sequence[pb.Share], senders: int, seconds: float, tile: int = BLOCK, last_seconds: float = 0.0
+) -> int:
+    """For an exchange that should take this long. Each chunk costs CPU time, and a link idles for one at each end.
+
+    TCP spreads even a few kilobytes over a good part of a round trip, which only the last exchange's time shows.
+    """
+    largest, lanes = max((share.stop - share.start for share in shares), default=0), max(len(shares), 1)
+    for_bandwidth = min(seconds / _CHUNK_SECONDS, _MOST_CHUNKS_FOR_TIME) / lanes
+    for_latency = min(last_seconds / _CHUNK_SECONDS / lanes, _MOST_CHUNKS_FOR_LATENCY)
+    by_time = max(math.ceil(largest / max(round(max(for_bandwidth, for_latency)), 1)), _SMALLEST_CHUNK)
     wanted = min(by_time, _VALUES_AT_A_REDUCER // senders, LARGEST_CHUNK)
     return padded(max(wanted, -(-length_of(shares) // MOST_CHUNKS)), tile)
 

@@ -216,7 +216,7 @@ class Attempts:
             self._statistics.committed(plan)
             if not attempt.adopted:
                 self._measure_links(attempt)
-                self._forecasts.announce(plan, self._new_id)
+                self._forecasts.announce(plan, self._clock.now - attempt.opened_at, self._new_id)
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
             text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"

@@ -30,15 +30,15 @@ class Forecasts:
         self._clock, self._roster, self._builder = clock, roster, builder
         self._open: dict[tuple[str, str, int], Forecast] = {}  # by run, key and phase; the oldest first
 
-    def announce(self, committed: pb.Plan, new_id: Callable[[], str]) -> None:
-        """It must go before the verdict, upon which a trainer may offer again at once."""
+    def announce(self, committed: pb.Plan, seconds: float, new_id: Callable[[], str]) -> None:
+        """For an attempt that took this long. It must go before the verdict, upon which a trainer may offer again at once."""
         if not self._is_worthwhile(committed):
             return
         plan = pb.Plan(run=committed.run, key=committed.key, phase=committed.phase, is_forecast=True)
         plan.round, plan.exact_values = limits.after(committed.round), committed.exact_values
         plan.result_dtype, plan.reduction = committed.result_dtype, committed.reduction
         plan.contributions.extend(expected_contributions(committed, plan.round))
-        if not (eligible := self._builder.lay_out(plan, length_of(committed.shares), needed_by(committed))):
+        if not (eligible := self._builder.lay_out(plan, length_of(committed.shares), needed_by(committed), seconds)):
             return
         if len(self._open) >= limits.FORECASTS:
             self._cancel(next(iter(self._open)))

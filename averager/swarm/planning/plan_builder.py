@@ -55,14 +55,14 @@ class PlanBuilder:
         with_keepers = self._build(entries, able, key, round_number) if able else None
         return with_keepers or self._build(entries, [], key, round_number)
 
-    def lay_out(self, plan: pb.Plan, values: int, needed: set[str]) -> frozenset[str]:
+    def lay_out(self, plan: pb.Plan, values: int, needed: set[str], last_seconds: float = 0.0) -> frozenset[str]:
         """Gives a plan its shares and its size of chunks. Returns the peers that could have had a share, if any."""
         contributors, tile = {contribution.peer for contribution in plan.contributions}, tile_of(plan.result_dtype)
         if speeds := self._reducers_mbps(contributors, needed):
             candidates = [Candidate(peer, mbps, peer in contributors) for peer, mbps in speeds.items()]
             plan.shares.extend(shares := assign_shares(values, len(contributors), candidates, tile))
             seconds = slowest_seconds(megabits(values, plan.result_dtype), fractions_of(shares), contributors, speeds)
-            plan.chunk_values = chunk_values(shares, len(plan.contributions), seconds, tile)
+            plan.chunk_values = chunk_values(shares, len(plan.contributions), seconds, tile, last_seconds)
         return frozenset(speeds)
 
     def _build(

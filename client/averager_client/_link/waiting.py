@@ -20,8 +20,10 @@ _SLICE_SECONDS = 1.0  # Ctrl-C cannot interrupt a lock on Windows
 
 
 class Deadline:
-    def __init__(self, seconds: float, *, is_quiet: bool = False) -> None:
+    def __init__(self, seconds: float, *, is_quiet: bool = False, is_unattended: bool = False) -> None:
+        """An unattended wait has a thread to itself, and wakes only to log. There may be a thousand of those."""
         self.seconds = seconds
+        self._slice_seconds = _FIRST_LOG_SECONDS if is_unattended else _SLICE_SECONDS
         self._started_at = time.monotonic()
         self._log_after = math.inf if is_quiet else _FIRST_LOG_SECONDS
 
@@ -31,7 +33,7 @@ class Deadline:
 
     def wait(self, future: concurrent.futures.Future[Any], reason: Callable[[], str] | None = None) -> bool:
         """Returns whether the future was done in time. With a `reason`, a long wait is logged."""
-        while not concurrent.futures.wait([future], min(self.seconds - self.elapsed_seconds, _SLICE_SECONDS)).done:
+        while not concurrent.futures.wait([future], min(self.seconds - self.elapsed_seconds, self._slice_seconds)).done:
             run_errands()
             if self.elapsed_seconds >= self.seconds:
                 return False

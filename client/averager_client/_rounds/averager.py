@@ -225,7 +225,8 @@ class Averager:
         seconds = self._trainer.timeout_seconds if timeout is None else parse_number(timeout, "timeout", 0)
         with self._lock:
             own = self._keys.get(key) or KeyState(self._trainer.compression)
-            round = Round(self._trainer, own, pb.Offer(key=key, weight=_parse_weight(weight)), Deadline(seconds))
+            offer = pb.Offer(key=key, weight=_parse_weight(weight))
+            round = Round(self._trainer, own, offer, Deadline(seconds, is_unattended=in_background))
             self._keys.pop(key, None)
             self._keys[key] = own  # the latest last
             if len(self._keys) > 2 * _KEYS_KEPT:
