@@ -62,8 +62,10 @@ bench-home: .venv-bench/installed
 test-examples: .venv-examples/installed
 	.venv-examples/bin/pytest --confcutdir tests/examples tests/examples
 
-bench-scale: .venv/installed
+# The second needs root.
+bench-scale: .venv/installed-dev
 	$(BIN)/python -m benchmarks.keys
+	$(BIN)/python -m benchmarks.crowd
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m tests.simulation.scale
 

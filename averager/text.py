@@ -1,6 +1,7 @@
 """Names, numbers and hints as people read them."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 _MOST_NAMES = 5
@@ -54,8 +55,8 @@ def sentence(clause: str) -> str:
 
 def list_names(names: Iterable[str]) -> str:
     """Quoted, so that a volunteer's name stays plain text."""
-    quoted, most = [repr(name) for name in names], _MOST_NAMES
-    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
+    first = ", ".join(map(repr, itertools.islice(rest := iter(names), _MOST_NAMES)))
+    return first + (f" and {more} more" if (more := len(list(rest))) else "")
 
 
 def list_ranges(ranges: Iterable[tuple[int, int]]) -> str:

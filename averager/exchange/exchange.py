@@ -20,17 +20,10 @@ from averager.exchange.lanes import Lane, LaneBroken, OwnLane, SendingStopped, U
 from averager.exchange.meter import FlowMeter
 from averager.exchange.parts import Part, exact_from, parts_of, share_ranges, weighted_sum
 from averager.exchange.reducer import AttemptOver, Reducer, Reporter, require_range
+from averager.exchange.window import Windows
 from averager.tasks import Signal, Spawn, wait_briefly
 from averager.wire import pb
-from averager.wire.formats import encoded_size
 from averager.wire.vector import dtype_at, length_of
-
-# How far uploads may run ahead of their means, over all lanes. With more, uploads would delay the means to the end,
-# when too few streams are left to fill a link. The largest window fills 600 Mbit/s at a round trip of 100 ms.
-_WINDOWS_A_VECTOR = 8
-_SMALLEST_WINDOW_BYTES = 2 * 2**20
-_LARGEST_WINDOW_BYTES = 8 * 2**20
-_SMALLEST_WINDOW_RANGES = 3
 
 # Lanes are checked twice a heartbeat. A ping costs a TLS handshake, on links that may well be full already.
 _CHECKS_BEFORE_PING = 4
@@ -43,6 +36,7 @@ class _Route:
     lane: Lane
     ranges: list[tuple[int, int]]
     meter: FlowMeter
+    ranges_ahead: int  # of the mean, that the upload may be
     received: int = 0
     advanced: Signal = field(default_factory=Signal)
     idle_checks: int = 0  # since the last chunk arrived
@@ -68,15 +62,16 @@ class Exchange:
         self._staged: EncodedVector | None = staged
         self.reducer = share and Reducer(plan, share, staged, report)
 
-    def start(self, spawn: Spawn, open_lane: Callable[[str], Lane], heartbeat_seconds: float) -> None:
+    def start(self, spawn: Spawn, open_lane: Callable[[str], Lane], windows: Windows, heartbeat_seconds: float) -> None:
         """Its tasks report each failure that another attempt could avoid. They raise the rest, for `spawn`'s owner."""
         for share in self.plan.shares if self._receives else ():
             lane = OwnLane(self.reducer) if self.reducer and share.peer == self._me else open_lane(share.peer)
             ranges = share_ranges(self.plan, share)
-            route = _Route(share.peer, lane, ranges, FlowMeter(share.peer, len(ranges), is_upload=False))
+            meter = FlowMeter(share.peer, len(ranges), is_upload=False)
+            route = _Route(share.peer, lane, ranges, meter, windows.ranges_ahead(self.plan, len(ranges)))
             self._routes.append(route)
             spawn(self._guard(route, self._upload(route)))
-            spawn(self._guard(route, self._download(route)))
+            spawn(self._guard(route, self._download(route, windows)))
         spawn(self._watch(spawn, heartbeat_seconds))
 
     def mean(self) -> list[Encoded]:
@@ -99,14 +94,15 @@ class Exchange:
 
     def _flows(self) -> list[pb.Flow]:
         uploads = self.reducer.meters.values() if self.reducer else ()
-        means = [route.meter for route in self._routes if route.reducer != self._me]
-        return [meter.flow() for meter in (*uploads, *means)]
+        return [meter.flow() for meter in (*uploads, *self._remote_meters())]
+
+    def _remote_meters(self) -> list[FlowMeter]:
+        return [route.meter for route in self._routes if route.reducer != self._me]
 
     async def _upload(self, route: _Route) -> None:
         await route.lane.open(self._weights)
-        window = self._window(route)
         for index, (start, stop) in enumerate(route.ranges if self._parts else ()):
-            while index >= route.received + window and not self._over.is_set():
+            while index >= route.received + route.ranges_ahead and not self._over.is_set():
                 await route.advanced.wait()
             for part in self._parts:
                 if self._over.is_set():
@@ -115,12 +111,6 @@ class Exchange:
                 await route.lane.send(chunk)
                 if route.reducer != self._me:
                     self._uploaded_bytes += chunk.size_bytes
-
-    def _window(self, route: _Route) -> int:
-        """How many ranges an upload may run ahead of its mean."""
-        vector_bytes = encoded_size(length_of(self.plan.shares), self.plan.result_dtype)
-        window_bytes = min(max(vector_bytes / _WINDOWS_A_VECTOR, _SMALLEST_WINDOW_BYTES), _LARGEST_WINDOW_BYTES)
-        return max(round(len(route.ranges) * window_bytes / vector_bytes), _SMALLEST_WINDOW_RANGES)
 
     def _encode(self, part: Part, start: int, stop: int) -> Encoded:
         own, exact_from, sources = part.contributions, self._exact_from, self._sources
@@ -131,7 +121,7 @@ class Exchange:
         mean = weighted_sum([contribution.weight / weight for contribution in own], chunks)
         return encode_mean(mean, dtype_at(start, exact_from, part.dtype), start)
 
-    async def _download(self, route: _Route) -> None:
+    async def _download(self, route: _Route, windows: Windows) -> None:
         for expected in route.ranges:
             route.meter.start_waiting()
             chunk, ready_seconds = await route.lane.receive()
@@ -144,6 +134,7 @@ class Exchange:
             route.received, route.idle_checks = route.received + 1, 0
             route.advanced.notify()
         if self._is_whole():
+            windows.learn(self.plan, self._remote_meters())
             self._report(pb.Progress(stage=pb.STAGE_STAGED, flows=self._flows()))
 
     def _is_whole(self) -> bool:

@@ -1,5 +1,6 @@
 """Measures the time that a lane spends waiting for its link, as opposed to for other peers."""
 
+import math
 import time
 
 from averager.wire import pb
@@ -12,6 +13,8 @@ class FlowMeter:
         self._seconds = 0.0
         self._opened_at = time.monotonic()
         self._waiting_since: float | None = None
+        self.first_at, self.last_at = math.inf, 0.0  # of its arrivals
+        self.round_trip_seconds = math.inf  # at most. The reducer counts `ready_seconds` from when the lane reached it.
 
     def start_waiting(self) -> None:
         self._waiting_since = time.monotonic()
@@ -19,8 +22,11 @@ class FlowMeter:
     def arrived(self, ready_seconds: float = 0.0) -> None:
         """The wait counts only from when the sender had the chunk ready, as the sender reports it."""
         assert self._waiting_since is not None
-        # With its arguments in this order, `max` ignores a NaN from the sender.
-        self._seconds += max(0.0, time.monotonic() - max(self._waiting_since, self._opened_at + ready_seconds))
+        now, ready_at = time.monotonic(), self._opened_at + ready_seconds
+        # With their arguments in this order, `max` and `min` ignore a NaN from the sender.
+        self._seconds += max(0.0, now - max(self._waiting_since, ready_at))
+        self.round_trip_seconds = max(0.0, min(self.round_trip_seconds, now - ready_at))
+        self.first_at, self.last_at = min(self.first_at, now), now
         self._arrived += 1
         self._waiting_since = None
 

@@ -15,7 +15,7 @@ from averager.tasks import Spawn, wait_briefly
 from averager.transport.frames import pack, unpack
 from averager.transport.streams import Call, Stream, StreamClosed
 from averager.wire import pb
-from averager.wire.greetings import DialFailure, bare_greeting
+from averager.wire.greetings import DialFailure, GreetingResult, bare_greeting
 
 _VERDICT_SECONDS = 1.0  # for a report to reach the leader, and its verdict to come back
 
@@ -26,11 +26,24 @@ class Connections:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._open: dict[str, grpc.aio.Channel] = {}
+        self._pings: dict[str, asyncio.Future[GreetingResult]] = {}
 
     def to(self, reducer: str, address: str) -> grpc.aio.Channel:
         if reducer not in self._open:
             self._open[reducer] = self.driver.dialer.channel(address, reducer)
         return self._open[reducer]
+
+    async def ping(self, reducer: str, address: str) -> GreetingResult:
+        """On a fresh connection. The lanes of all keys share a ping that is under way."""
+        if reducer in self._pings:
+            return await asyncio.shield(self._pings[reducer])
+        answer = self._pings[reducer] = asyncio.get_running_loop().create_future()
+        try:
+            seconds = self.driver.node.clock.silence_seconds
+            answer.set_result(await self.driver.dialer.greet(address, bare_greeting(reducer), seconds))
+            return answer.result()
+        finally:
+            self._pings.pop(reducer).cancel()
 
     def drop(self, reducer: str) -> None:
         if connection := self._open.pop(reducer, None):
@@ -45,7 +58,7 @@ class RemoteLane(Lane):
     """The sender's end. It never closes its half of the stream, since the reducer counts the chunks."""
 
     def __init__(self, connections: Connections, attempt: str, reducer: str) -> None:
-        self._driver, self._reducer, peers = connections.driver, reducer, connections.driver.node.peers
+        self._connections, self._reducer, peers = connections, reducer, connections.driver.node.peers
         self._address = peers.address_of(peers.roster[reducer])
         self._header = pb.UploadHeader(attempt=attempt, sender=peers.me.id)
         self._call = Call(connections.to(reducer, self._address), "PeerService/Reduce")
@@ -59,10 +72,9 @@ class RemoteLane(Lane):
         await self._send(pack(pb.Upload(), chunk))
 
     async def ping(self) -> None:
-        node = self._driver.node
+        node = self._connections.driver.node
         if self._reducer in node.peers.roster and node.member.holds(self._header.attempt):  # a head start may idle
-            greeting = bare_greeting(self._reducer)
-            answer = await self._driver.dialer.greet(self._address, greeting, node.clock.silence_seconds)
+            answer = await self._connections.ping(self._reducer, self._address)
             if isinstance(answer, DialFailure):
                 raise LaneBroken(answer.reason)
 

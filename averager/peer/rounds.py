@@ -19,6 +19,7 @@ from averager.compression.vectors import Source
 from averager.errors import OverLimit, TensorError, report_crash
 from averager.exchange.exchange import Exchange
 from averager.exchange.reducer import AttemptOver
+from averager.exchange.window import Windows
 from averager.peer.driver import Driver
 from averager.peer.remote_lanes import Connections, RemoteLane, serve_lane
 from averager.swarm import effects
@@ -45,7 +46,7 @@ class _Waiter:
 class Rounds:
     def __init__(self, driver: Driver, budget: Budget) -> None:
         self._driver, self._node, self._budget = driver, driver.node, budget
-        self._connections, self._recycler = Connections(driver), Recycler()
+        self._connections, self._recycler, self._windows = Connections(driver), Recycler(), Windows()
         keep_chunks_in_the_heap()
         self._waiters: dict[tuple[str, str], _Waiter] = {}  # by trainer and key
         self.keepers: dict[str, Callable[[Mean], None]] = {}  # what takes each one's means, by id
@@ -125,7 +126,7 @@ class Rounds:
             return
         self._exchanges[plan.attempt] = exchange
         open_lane = functools.partial(RemoteLane, self._connections, plan.attempt)
-        exchange.start(self._spawner_for(plan), open_lane, self._node.clock.heartbeat_seconds)
+        exchange.start(self._spawner_for(plan), open_lane, self._windows, self._node.clock.heartbeat_seconds)
 
     def _hand_over(self, plan: pb.Plan) -> None:
         if exchange := self._exchanges.get(plan.attempt):

@@ -852,10 +852,10 @@ class ContributionChanges(google.protobuf.message.Message):
         """Indices in the last plan."""
     @property
     def amended(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Likewise."""
+        """Likewise, each as its distance from the one before, and the first from 0."""
     @property
     def amounts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Contribution]:
-        """For each of `amended`: the whole line but for trainer, name and peer."""
+        """For each of `amended`: the whole line, but for trainer, name, peer and, if it is as expected, serial."""
     @property
     def added(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Contribution]:
         """The result is sorted by name, is_keeper and trainer."""

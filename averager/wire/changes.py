@@ -4,6 +4,7 @@ Whole ones grow with the swarm, and every peer gets them. A follower rebuilds ex
 """
 
 import copy
+import itertools
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -49,13 +50,15 @@ def expected_contributions(old: pb.Plan, round_number: int) -> list[pb.Contribut
 
 def plan_change(old: pb.Plan, new: pb.Plan) -> pb.PlanChange:
     changes, unmatched = pb.ContributionChanges(), {_identity_of(line): line for line in new.contributions}
+    last_amended = 0
     for index, expected in enumerate(expected_contributions(old, new.round)):
-        if (line := unmatched.pop(_identity_of(expected), None)) is None:
+        line = unmatched.get(identity := _identity_of(expected))
+        if line is None or (expected.serial and not line.serial):  # a serial of 0 cannot be sent as an amount
             changes.dropped.append(index)
-        elif line != expected:
-            changes.amended.append(index)
-            changes.amounts.append(line)
-            _set_identity(changes.amounts[-1], pb.Contribution())
+        elif unmatched.pop(identity) != expected:
+            changes.amended.append(index - last_amended)  # distances compress to almost nothing
+            changes.amounts.append(_amounts_of(line, expected))
+            last_amended = index
     changes.added.extend(unmatched.values())
     change = pb.PlanChange(plan=new, has_new_shares=new.shares != old.shares)
     change.plan.ClearField("contributions")
@@ -71,11 +74,12 @@ def changed_plan(old: pb.Plan | None, change: pb.PlanChange) -> pb.Plan:
     if old is None:
         raise ProtocolError("a change came for a plan that is not known")
     changes, lines = _unpack(change.contributions), dict(enumerate(expected_contributions(old, change.plan.round)))
-    if len(changes.amended) != len(changes.amounts) or not lines.keys() >= {*changes.amended, *changes.dropped}:
+    amended = list(itertools.accumulate(changes.amended))
+    if len(amended) != len(changes.amounts) or not lines.keys() >= {*amended, *changes.dropped}:
         raise ProtocolError("a change does not fit the last plan")
-    for index, amounts in zip(changes.amended, changes.amounts, strict=True):
-        _set_identity(amounts, lines[index])
-        lines[index] = amounts
+    for index, line in zip(amended, changes.amounts, strict=True):
+        line.trainer, line.name, line.peer = _identity_of(lines[index])
+        line.serial, lines[index] = line.serial or lines[index].serial, line
     for index in changes.dropped:
         lines.pop(index, None)
     plan = copy.copy(change.plan)
@@ -111,8 +115,12 @@ def _identity_of(line: pb.Contribution) -> tuple[str, str, str]:
     return line.trainer, line.name, line.peer
 
 
-def _set_identity(line: pb.Contribution, other: pb.Contribution) -> None:
-    line.trainer, line.name, line.peer = _identity_of(other)
+def _amounts_of(line: pb.Contribution, expected: pb.Contribution) -> pb.Contribution:
+    amounts = pb.Contribution()
+    amounts.CopyFrom(line)
+    amounts.trainer = amounts.name = amounts.peer = ""
+    amounts.serial = 0 if line.serial == expected.serial else line.serial
+    return amounts
 
 
 def _unpack(data: bytes) -> pb.ContributionChanges:

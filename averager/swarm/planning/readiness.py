@@ -34,6 +34,10 @@ class Readiness:
                     attendance.attended(entry.id, self.round - 1)
         return [entry for entry in able if attendance.expects(entry.id, self.round)]
 
+    def others_than(self, entries: list[TrainerEntry]) -> list[TrainerEntry]:
+        excluded = set(entries)
+        return [entry for entry in self.run.entries if entry not in excluded]
+
     def waits_elsewhere(self, entry: TrainerEntry) -> bool:
         return any(key != self._key and offer.state == pb.OFFER_STATE_READY for key, offer in entry.offers.items())
 
@@ -47,7 +51,7 @@ class Readiness:
             if others := [name for name in all_runs if name != run.name]:
                 reason += f". Its other runs: {list_names(others)}.{suggest(run.name, others)}".rstrip(".")
             return reason
-        idle = [entry for entry in run.entries if entry not in ready]
+        idle = self.others_than(ready)
         return f"{len(ready)} of the {self.min_trainers} trainers needed are ready: {self.why_idle(idle)}"
 
     def why_idle(self, entries: list[TrainerEntry]) -> str:

@@ -217,7 +217,7 @@ class Scheduler:
     def _refuse_lost(self, who: Readiness, ready: list[TrainerEntry]) -> bool:
         """Ends calls whose contribution has been counted, if no further round can come to answer them."""
         lost = [entry for entry in ready if who.offers[entry].weight and not self._has_weight([entry])]
-        others = [entry for entry in who.run.entries if entry not in ready]
+        others = who.others_than(ready)
         if not lost or len(who.run.entries) < who.min_trainers or not all(self._is_stuck(who, e) for e in others):
             return False
         if others and not self._countdowns.has_run_out("lost", who.run.patience_seconds):
@@ -253,7 +253,7 @@ class Scheduler:
         if who.is_step:
             if (missing := who.missing()) and not self._countdowns.has_run_out("weight", who.run.patience_seconds):
                 return self._await(who, missing)
-        elif others := [entry for entry in who.run.entries if entry not in ready and entry not in moved_on]:
+        elif others := who.others_than(ready + moved_on):
             return f"every ready trainer has weight 0, so the round waits for another: {who.why_idle(others)}"
         reason = f"Every trainer of run {who.run.name!r} gave weight 0, so there is no mean. One must give more."
         self._refuse(who, ready, pb.FAULT_NO_WEIGHT, reason)

@@ -32,6 +32,7 @@ from averager.wire.checks import check_notice
 from averager.wire.greetings import describe
 
 _IDLE_KEYS_KEPT = 1024
+_LINES_A_KEY = 4  # what its scheduler costs, beside its offers
 
 
 class Leader:
@@ -114,7 +115,8 @@ class Leader:
                 self.statistics.keep_only(self._trainers)
                 self._forecasts.cancel_all()
             self._schedule(ended_runs=before.keys() - self.runs.keys())
-        self._pace.pause_after(sum(1 + len(follower.report.offers) for follower in self.roster.followers.values()))
+        reported = sum(1 + len(follower.report.offers) for follower in self.roster.followers.values())
+        self._pace.pause_after(reported + _LINES_A_KEY * len(self._active))
         return self._member.changed
 
     def resign(self, last_order: pb.Order | None) -> None:
