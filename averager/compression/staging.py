@@ -64,7 +64,7 @@ class Recycler(Budget):
 
 
 def keep_chunks_in_the_heap() -> None:
-    """Until glibc has seen a larger block freed, it returns each chunk's memory to the kernel, and faults it in anew."""
+    """Until glibc has seen a larger block freed, it returns each chunk's memory to the kernel, and takes it anew."""
     np.empty(_SMALLEST_RECYCLED_BYTES, np.uint8)
 
 

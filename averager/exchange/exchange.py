@@ -94,10 +94,10 @@ class Exchange:
 
     def _flows(self) -> list[pb.Flow]:
         uploads = self.reducer.meters.values() if self.reducer else ()
-        return [meter.flow() for meter in (*uploads, *self._remote_meters())]
+        return [meter.flow() for meter in (*uploads, *self._remote_meters().values())]
 
-    def _remote_meters(self) -> list[FlowMeter]:
-        return [route.meter for route in self._routes if route.reducer != self._me]
+    def _remote_meters(self) -> dict[str, FlowMeter]:
+        return {route.reducer: route.meter for route in self._routes if route.reducer != self._me}
 
     async def _upload(self, route: _Route) -> None:
         await route.lane.open(self._weights)

@@ -31,7 +31,7 @@ class Forecasts:
         self._open: dict[tuple[str, str, int], Forecast] = {}  # by run, key and phase; the oldest first
 
     def announce(self, committed: pb.Plan, seconds: float, new_id: Callable[[], str]) -> None:
-        """For an attempt that took this long. It must go before the verdict, upon which a trainer may offer again at once."""
+        """After an attempt that took this long, and before its verdict, upon which a trainer may offer at once."""
         if not self._is_worthwhile(committed):
             return
         plan = pb.Plan(run=committed.run, key=committed.key, phase=committed.phase, is_forecast=True)

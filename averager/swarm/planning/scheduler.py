@@ -266,10 +266,10 @@ class Scheduler:
             self._clock.wake_in(0)  # the others may be free to start now
 
     def _explain(self, who: Readiness, reason: str) -> None:
-        """Sends changed reasons after a short delay, so that quick rounds send none."""
-        clock = self._clock
+        """Sends changed reasons after a short delay, so that quick rounds send none. It is longer in a large run."""
+        clock, crowd = self._clock, min(len(who.run.entries) // 8 / 4, 2)
         if self._explain_at is None:
-            self._explain_at = clock.now + clock.heartbeat_seconds / 20
+            self._explain_at = clock.now + clock.heartbeat_seconds * max(1 / 20, crowd)
         waiting = {(entry.id, offer.serial): entry for entry, offer in who.offers.items()}
         reasons = {offer: who.suspended.get(entry.id, reason) for offer, entry in waiting.items()}
         if reasons == self.explained or not clock.reached(self._explain_at):
@@ -277,4 +277,4 @@ class Scheduler:
         for offer, entry in waiting.items():
             if self.explained.get(offer) != reasons[offer]:
                 entry.host.send(pb.Order(waiting=pb.Waiting(trainer=entry.id, key=self._key, reason=reasons[offer])))
-        self.explained, self._explain_at = reasons, clock.now + clock.heartbeat_seconds / 5
+        self.explained, self._explain_at = reasons, clock.now + clock.heartbeat_seconds * max(1 / 5, crowd)
