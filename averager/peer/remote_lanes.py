@@ -37,7 +37,7 @@ class Connections:
         """On a fresh connection. The lanes of all keys share a ping that is under way."""
         if reducer in self._pings:
             return await asyncio.shield(self._pings[reducer])
-        answer = self._pings[reducer] = asyncio.get_running_loop().create_future()
+        answer = self._pings[reducer] = asyncio.Future[GreetingResult]()
         try:
             seconds = self.driver.node.clock.silence_seconds
             answer.set_result(await self.driver.dialer.greet(address, bare_greeting(reducer), seconds))

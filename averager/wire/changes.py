@@ -124,10 +124,14 @@ def _amounts_of(line: pb.Contribution, expected: pb.Contribution) -> pb.Contribu
 
 
 def _unpack(data: bytes) -> pb.ContributionChanges:
+    stream = zlib.decompressobj()
     try:
-        return parse(pb.ContributionChanges, zlib.decompressobj().decompress(data, _LONGEST_CHANGES_BYTES))
+        unpacked = stream.decompress(data, _LONGEST_CHANGES_BYTES)
     except zlib.error as error:
         raise ProtocolError(f"a change of a plan cannot be read: {error}") from None
+    if data and not stream.eof:
+        raise ProtocolError("a change of a plan cannot be read: it is cut short, or too long")
+    return parse(pb.ContributionChanges, unpacked)
 
 
 def _news(old: Iterable[T], new: Iterable[T], name_of: Callable[[T], Any]) -> list[T]:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from averager.v1.tensor_pb2 import (
     ManifestPage,
     TensorSpec,
 )
+from averager.wire.changes import changed_plan
 from averager.wire.checks import check_notice, check_order, parse
 from averager.wire.formats import FORMATS
 from averager.wire.manifests import ManifestBuilder, digest_of, first_difference
@@ -62,6 +64,12 @@ def notice(data):
 
 def order(data):
     check_order(parse(pb.Order, data))
+
+
+def plan_change(data):
+    """Compressed soundly, or little would get past zlib."""
+    change = pb.PlanChange(plan={"chunk_values": 256, "result_dtype": DTYPE_INT8}, contributions=zlib.compress(data))
+    check_order(pb.Order(plan=changed_plan(_PLAN, change)))
 
 
 def step_metadata(data):
@@ -126,6 +134,10 @@ EXAMPLES = {
     order: [
         pb.Order(plan=_PLAN).SerializeToString(),
         pb.Order(roster={"leadership": {"leader": _PEER}, "peers": [_PEER], "silence_seconds": 5}).SerializeToString(),
+    ],
+    plan_change: [
+        pb.ContributionChanges(amended=[0], amounts=[{"weight": 2, "wire_dtype": DTYPE_INT8}]).SerializeToString(),
+        pb.ContributionChanges(dropped=[0], added=_PLAN.contributions).SerializeToString(),
     ],
     step_metadata: [StepMetadata({"groups": [{"lr": 0.1}]}, {}, sketch=[1, 2, 3], frozen=[0, 0, 0]).encode()],
     snapshot: [b"".join(Document(_TREE).pieces(1024))[:-32]],

@@ -87,6 +87,20 @@ def test_powersgd_finds_the_mean(pair):
     assert leader_of(status) == peer_of(trainers[0], status)
 
 
+@pytest.mark.parametrize("compression", ["fp32", "powersgd:4"])
+def test_an_old_trainer_comes_and_goes_among_new_ones_that_have_head_starts(old, new, compression):
+    trainers = [new.trainer(compression=compression)]
+    trainers.append(new.trainer(join=trainers[0].address(), compression=compression))
+    for guest in None, old.trainer, None:
+        guests = [guest(join=trainers[0].address(), compression=compression)] if guest else []
+        count = len(trainers) + len(guests)
+        wait_until(lambda count=count: len(lines_of(trainers[0].status())) == count, "the leader lists them")
+        for _ in range(4):
+            check_round(trainers + guests, TOLERANCES[compression])
+        for visitor in guests:
+            visitor.close()
+
+
 def test_the_median_is_taken_by_reducers_of_both(pair):
     one, other = pair
     trainers, inputs = embedded([one, other, one], reduction="median"), [tensors_of(place) for place in range(3)]

@@ -12,6 +12,7 @@ from averager.swarm.membership.roster import Roster
 from averager.swarm.node import Node
 from averager.swarm.planning.attempts import Attempts
 from averager.swarm.roles.follower import Follower
+from averager.swarm.state import pace
 from averager.swarm.state.ledger import Ledger
 from tests.simulation.__main__ import replay
 from tests.simulation.guarantees import Violation
@@ -26,6 +27,13 @@ MOST_SEEDS_TO_FIND_A_BUG = 500
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
 def test_guarantees_hold_and_the_swarm_heals(first):
     failures = [failure for seed in range(first, first + BATCH) if (failure := failure_of(seed))]
+    assert not failures, "\n".join(failures)
+
+
+def test_they_do_so_when_reports_and_the_leader_are_paced_as_in_a_large_swarm(monkeypatch):
+    monkeypatch.setattr(pace, "_FREE_LINES", 0)
+    monkeypatch.setattr(pace, "_SECONDS_A_LINE", 0.002)
+    failures = [failure for seed in range(SEEDS, SEEDS + 2 * BATCH) if (failure := failure_of(seed))]
     assert not failures, "\n".join(failures)
 
 

@@ -9,7 +9,7 @@ from tests.swarm.scenes import average, finish, reason, start_swarm
 
 
 def is_staged(trainer):
-    return any(held.progress.stage == pb.STAGE_STAGED for held in trainer.peer.member._held.values())
+    return any(held.progress.stage == pb.STAGE_STAGED for held in trainer.peer.member._held)
 
 
 def test_a_round_that_all_survivors_staged_outlives_its_leader(world):
