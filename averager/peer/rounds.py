@@ -24,7 +24,7 @@ from averager.peer.driver import Driver
 from averager.peer.remote_lanes import Connections, RemoteLane, serve_lane
 from averager.swarm import effects
 from averager.tasks import Signal, Spawn
-from averager.transport.streams import Stream
+from averager.transport.streams import Stream, StreamClosed
 from averager.wire import pb
 
 Outcome = Mean | pb.Refusal | None  # None: the offer was withdrawn
@@ -88,8 +88,27 @@ class Rounds:
             self.withdraw(trainer, key)
 
     async def serve_lane(self, stream: Stream, header: pb.UploadHeader) -> None:
+        opened_at = time.monotonic()
+        try:
+            if (exchange := await self._exchange_for(header.attempt)) is None or exchange.reducer is None:
+                raise AttemptOver
+            await serve_lane(stream, exchange.reducer, header, opened_at, self._spawner_for(exchange.plan))
+        except (asyncio.CancelledError, StreamClosed):
+            with self._driver.input(batched=True) as node:
+                node.member.on_lane_lost(header.attempt)
+            raise
+
+    def close(self) -> None:
+        for slot in list(self._waiters):
+            self._answer(*slot, self._node.exclusion)
+        for exchange in list(self._exchanges.values()):
+            self._end_exchange(exchange.plan, commit=False)
+        self._connections.drop_all()
+        self._recycler = Recycler()
+
+    async def _exchange_for(self, attempt: str) -> Exchange | None:
         """A sender may hear of a plan before its reducer does, or be ready before the reducer's own trainers."""
-        attempt, opened_at, head_starts = header.attempt, time.monotonic(), self._node.member.head_starts
+        head_starts = self._node.member.head_starts
 
         def is_known() -> bool:
             return attempt in self._exchanges or attempt in self._ended
@@ -100,19 +119,11 @@ class Rounds:
         news = self._news.setdefault(attempt, Signal())
         await news.until(is_known, 2 * self._node.clock.silence_seconds)
         await news.until(lambda: is_known() or not head_starts.forecasts.get(attempt))
-        if (exchange := self._exchanges.get(attempt)) is None or exchange.reducer is None:
-            raise AttemptOver
-        await serve_lane(stream, exchange.reducer, header, opened_at, self._spawner_for(exchange.plan))
-
-    def close(self) -> None:
-        for slot in list(self._waiters):
-            self._answer(*slot, self._node.exclusion)
-        for exchange in list(self._exchanges.values()):
-            self._end_exchange(exchange.plan, commit=False)
-        self._connections.drop_all()
-        self._recycler = Recycler()
+        return self._exchanges.get(attempt)
 
     def _start_exchange(self, plan: pb.Plan) -> None:
+        if not self._node.member.knows(plan.attempt):
+            return  # the same update has ended it, perhaps because one of its reducers has left the roster
         self._wake_lanes(plan)
         sources = {trainer: waiter.source for trainer, waiter in self._waiters_in(plan).items()}
         # The budget is for what a peer holds for others. An embedded trainer's or a keeper's own mean does not count.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from averager import limits
-from averager.errors import ProtocolError
+from averager.errors import OverLimit, ProtocolError
 from averager.wire import pb
 from averager.wire.checks import parse
 
@@ -131,7 +131,10 @@ def _unpack(data: bytes) -> pb.ContributionChanges:
         raise ProtocolError(f"a change of a plan cannot be read: {error}") from None
     if data and not stream.eof:
         raise ProtocolError("a change of a plan cannot be read: it is cut short, or too long")
-    return parse(pb.ContributionChanges, unpacked)
+    changes = parse(pb.ContributionChanges, unpacked)
+    if any(len(lines) > limits.TRAINERS for _, lines in changes.ListFields()):
+        raise OverLimit(f"the limit is {limits.TRAINERS:,} trainers in a change of a plan")
+    return changes
 
 
 def _news(old: Iterable[T], new: Iterable[T], name_of: Callable[[T], Any]) -> list[T]:

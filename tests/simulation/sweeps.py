@@ -29,6 +29,11 @@ def kill(world, machine):
     return 1.5
 
 
+def kill_with_the_leader(world, machine):
+    kill(world, world.machines[0])
+    return kill(world, machine)
+
+
 def freeze(world, machine):
     world.freeze(machine)
     return SILENCE_SECONDS + 1
@@ -68,7 +73,7 @@ _FAULTS = [kill, freeze, cut_off, reset]
 NODE_FAULTS = [
     *itertools.product(_FAULTS, "abd"),
     *itertools.product([time_out], "ab"),
-    *itertools.product([time_out_unaware, time_out_unaware_and_lose_the_leader], "b"),
+    *itertools.product([time_out_unaware, time_out_unaware_and_lose_the_leader, kill_with_the_leader], "b"),
 ]
 TRAINER_FAULTS = list(itertools.product(_FAULTS, "abd"))
 

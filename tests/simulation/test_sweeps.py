@@ -5,7 +5,7 @@ import pytest
 from averager.swarm.member import member
 from averager.swarm.member.head_starts import HeadStarts
 from averager.swarm.member.member import Member
-from averager.swarm.planning import attempts, forecasts
+from averager.swarm.planning import forecasts
 from tests.simulation import sweeps
 from tests.simulation.guarantees import Violation
 from tests.simulation.network import ignore
@@ -23,8 +23,9 @@ def test_trainers_and_their_keeper_go_on_after_a_fault_at_any_instant(phases):
 
 
 @pytest.mark.parametrize("fault", [sweeps.time_out_unaware, sweeps.time_out_unaware_and_lose_the_leader])
-def test_catches_a_commit_without_a_peer_that_never_got_the_plan(monkeypatch, fault):
-    monkeypatch.setattr(attempts, "_may_be_counted_unawares", lambda _: False)
+def test_catches_a_peer_that_takes_values_for_unsent_until_it_has_the_plan(monkeypatch, fault):
+    on_offer = HeadStarts.on_offer
+    monkeypatch.setattr(HeadStarts, "on_offer", lambda *arguments: on_offer(*arguments)[:0])
     with pytest.raises(Violation, match="was said not to be counted"):
         sweep(nodes, 1, [(fault, "b")])
 

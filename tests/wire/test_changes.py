@@ -70,11 +70,12 @@ def packed(**changes):
         (packed(dropped=[3]), "does not fit"),
         (packed(amended=[2, 1], amounts=[{}, {}]), "does not fit"),
         (packed(amended=[0]), "does not fit"),
+        (packed(added=[{}] * 4097), "the limit is 4,096"),
         (b"not zlib", "cannot be read"),
         (packed(dropped=[0])[:-6], "cannot be"),
         (zlib.compress(pb.ContributionChanges(dropped=[0]).SerializeToString() * 2**22), "cannot be"),
     ],
-    ids=["dropped", "amended", "no amounts", "garbage", "cut short", "too long"],
+    ids=["dropped", "amended", "no amounts", "too many", "garbage", "cut short", "too long"],
 )
 def test_a_malformed_change_is_refused(contributions, cause):
     with pytest.raises(ProtocolError, match=cause):

@@ -23,12 +23,13 @@ class HeadStarts:
         self.forecasts = HeldPlans()
         self._started: dict[str, list[pb.Offer]] = {}  # by attempt
 
-    def on_offer(self, slot: Slot, ready_offer: Callable[[Slot], pb.Offer | None]) -> None:
-        """Starts once all of this peer's trainers in a forecast have offered what it expects."""
+    def on_offer(self, slot: Slot, ready_offer: Callable[[Slot], pb.Offer | None]) -> list[pb.Offer]:
+        """Starts once all of this peer's trainers in a forecast have offered what it expects. Returns those offers."""
         for forecast in self.forecasts.naming(slot):
             offers = [offer for own in forecast.own if (offer := ready_offer(own)) and _fits(offer, forecast)]
-            if len(offers) == len(forecast.own):
-                self._start(forecast, offers)
+            if len(offers) == len(forecast.own) and self._start(forecast, offers):
+                return offers
+        return []
 
     def on_lane(self, attempt: str) -> None:
         """A reducer without trainers has only this to go by."""
@@ -43,8 +44,9 @@ class HeadStarts:
     def on_progress(self, news: pb.Progress) -> bool:
         """Returns whether offers have changed. After a failure the leader had better plan anew."""
         forecast = self.forecasts.get(news.attempt)
-        has_failed = forecast and forecast.advance(news) and news.stage == pb.STAGE_FAILED
-        return bool(has_failed) and self._disown(news.attempt)
+        if forecast is None or not forecast.advance(news):
+            return False
+        return news.stage == pb.STAGE_FAILED and self._disown(news.attempt)
 
     def confirm(self, attempt: str) -> tuple[pb.Progress | None, bool]:
         """How far it has come, or None if it has been dropped. Also whether it has started."""
@@ -61,16 +63,17 @@ class HeadStarts:
         for forecast in list(self.forecasts):
             self.drop(forecast.plan.attempt)
 
-    def _start(self, forecast: Held, offers: list[pb.Offer]) -> None:
+    def _start(self, forecast: Held, offers: list[pb.Offer]) -> bool:
         knows_reducers = all(share.peer in self._peers.roster for share in forecast.plan.shares)
         if forecast.plan.attempt in self._started or not knows_reducers or lack_of(forecast.needs, self._peers.me):
-            return
+            return False
         plan, by_trainer = copy.copy(forecast.plan), {offer.trainer: offer for offer in offers}
         for line in plan.contributions:
             if offer := by_trainer.get(line.trainer):
                 line.serial, line.weight, offer.forecast = offer.serial, offer.weight, plan.attempt
         forecast.plan, self._started[plan.attempt] = plan, offers
         self._outbox.emit(StartExchange(plan))
+        return True
 
     def _disown(self, attempt: str) -> bool:
         for offer in (offers := self._started.get(attempt, [])):

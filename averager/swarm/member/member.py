@@ -77,7 +77,8 @@ class Member:
         earlier = self._pending.get(slot := (offer.trainer, offer.key))
         if earlier and earlier.offer.serial == offer.serial:
             if earlier.has_lost_basis and offer.basis == earlier.offer.basis:
-                return self._ask_to_start_again(earlier.offer)
+                self._ask_to_start_again(earlier.offer)
+                return
             offer.failures = max(offer.failures, earlier.offer.failures)
         self.withdraw(*slot)
         offer.forecast, offer.awaits_basis, self.changed = "", False, True
@@ -85,10 +86,13 @@ class Member:
         self._pending[slot] = _Pending(offer, manifest, needed_by(offer), size_bytes)
         if not has_room:
             reason = f"A peer holds at most {limits.OFFERS_A_PEER} calls at once, whose offers take up to 2 MiB."
-            return self.refuse(*slot, pb.FAULT_PEER, reason)
+            self.refuse(*slot, pb.FAULT_PEER, reason)
+            return
         if offer.HasField("step"):
             self.trainers[offer.trainer].info.training.history.CopyFrom(offer.step.history)
-        return self.head_starts.on_offer(slot, self._ready_offer)
+        for started in self.head_starts.on_offer(slot, self._ready_offer):
+            if is_last(started.phase):  # the others may commit its values even if the plan never arrives here
+                self._sent[started.trainer, started.key] = started.serial
 
     def withdraw(self, trainer: str, key: str) -> None:
         if self._pending.pop((trainer, key), None) is None:
@@ -142,6 +146,12 @@ class Member:
                 for pending in self._planned_offers(held):
                     _await_next_phase(pending, held.plan)
 
+    def on_lane_lost(self, attempt: str) -> None:
+        """Its sender has given up. Under a forecast no verdict would follow, to free the exchange's memory."""
+        if self.head_starts.forecasts.get(attempt):
+            self.head_starts.drop(attempt)
+            self.changed = True
+
     def update(self, *, is_stranded: bool) -> None:
         """Ends the calls of runs that have ended. One in an attempt first gets its verdict, if a leader can give it."""
         for trainer_id, trainer in self.trainers.items():
@@ -164,6 +174,9 @@ class Member:
 
     def holds(self, attempt: str) -> bool:
         return self._held.get(attempt) is not None
+
+    def knows(self, attempt: str) -> bool:
+        return self.holds(attempt) or self.head_starts.forecasts.get(attempt) is not None
 
     def is_unsettled(self, trainer: str, key: str) -> bool:
         return bool(self._held.naming((trainer, key)))
@@ -238,7 +251,8 @@ class Member:
     def _on_plan(self, plan: pb.Plan) -> None:
         me = self._peers.me
         self._held.add(held := Held.of(plan, me.id))
-        planned, (so_far, has_started) = self._planned_offers(held), self.head_starts.confirm(plan.attempt)
+        planned = self._planned_offers(held)
+        so_far, has_started = self.head_starts.confirm(plan.attempt)
         if so_far and so_far.stage == pb.STAGE_FAILED:
             self.on_progress(so_far)
         elif reason := lack_of(held.needs, me):
@@ -263,18 +277,21 @@ class Member:
 
     def _on_verdict(self, verdict: pb.Verdict) -> None:
         if (held := self._held.pop(verdict.attempt)) is None:
-            return None
+            return
         self.changed = True
         if verdict.commit:
             self._ledger.record(held.plan)
         # Others may have committed while this peer was cut off. Its offers then go again, with weight 0.
         deliver = verdict.commit and held.progress.stage == pb.STAGE_STAGED
         self._outbox.emit(EndExchange(held.plan, deliver))
-        planned, ahead = self._planned_offers(held), self._offers_based_on(held)
         if deliver:
-            return self._deliver(held.plan, planned)
+            self._deliver(held.plan, self._planned_offers(held))
+        else:
+            self._offer_again(held, verdict.reason or "it was committed while this peer was away")
+
+    def _offer_again(self, held: Held, reason: str) -> None:
+        planned, ahead = self._planned_offers(held), self._offers_based_on(held)
         if planned or ahead:
-            reason = verdict.reason or "it was committed while this peer was away"
             self._outbox.log(f"Round {held.plan.round} of run {held.plan.run!r} starts again: {reason}", warning=True)
         for pending in planned:
             pending.offer.failures, pending.reason = limits.after(pending.offer.failures, limits.FAILURES), ""
@@ -282,7 +299,6 @@ class Member:
             pending.has_lost_basis = True
             if pending.offer.state == pb.OFFER_STATE_READY:
                 self._ask_to_start_again(pending.offer)
-        return None
 
     def _deliver(self, plan: pb.Plan, planned: list[_Pending]) -> None:
         for keeper in self.keepers.values():

@@ -3,8 +3,6 @@
 - Commit when every surviving contributor has staged, or when anyone has seen the attempt committed.
 - Abort when a survivor has failed, or when a peer is gone and a survivor still lacks chunks.
 - An attempt that was adopted from an earlier leader follows the same rule, once its other peers have had time to come.
-- After a head start a peer's values may be in the mean although it never got the plan, and it would then tell its
-  trainers that they were not counted. So such an attempt is aborted if a contributor is gone, other than its planner.
 """
 
 import math
@@ -68,7 +66,9 @@ class Attempts:
             eligible, laid_out_at = forecast.eligible, forecast.made_at
         else:
             plan.attempt = self._new_id()
-        attempt = self.open[plan.attempt] = Attempt(plan, now, False, eligible, laid_out_at)
+        attempt = self.open[plan.attempt] = Attempt(
+            plan, now, adopted=False, eligible=eligible, laid_out_at=laid_out_at
+        )
         attempt.informed.update(attempt.participants)
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
@@ -133,7 +133,7 @@ class Attempts:
         absent = [peer for peer in attempt.participants if peer not in attempt.informed]
         if attempt.adopted and any(self._may_still_come(peer, attempt) for peer in absent):
             return None
-        if self._survivors_have_staged(attempt) and not _may_be_counted_unawares(attempt):
+        if self._survivors_have_staged(attempt):
             is_clipped = attempt.plan.reduction == pb.REDUCTION_CLIPPED
             return self._check_norms(attempt) if is_clipped else pb.Verdict(commit=True)
         return pb.Verdict(reason=f"{self._peers.name_of(absent[0])} is gone") if absent else None
@@ -226,12 +226,6 @@ class Attempts:
         for peer in attempt.participants:
             if peer in attempt.informed:
                 self._roster.followers[peer].send(order)
-
-
-def _may_be_counted_unawares(attempt: Attempt) -> bool:
-    plan = attempt.plan
-    absent = (line.peer for line in plan.contributions if line.weight and line.peer not in attempt.informed)
-    return plan.was_forecast and any(not plan.attempt.endswith(f".{peer}") for peer in absent)
 
 
 def _count_failure(aborted: pb.Plan, retry: pb.Plan) -> None:

@@ -77,7 +77,6 @@ class Forecasts:
         followers, peers = self._roster.followers, {contribution.peer for contribution in committed.contributions}
         if committed.round < 2 or committed.reduction == pb.REDUCTION_CLIPPED or len(peers) < 2:
             return False
-        # Any peer may come to lead, and must then know the rule for the verdict.
         return peers <= followers.keys() and all(map(_knows_head_starts, followers.values()))
 
 

@@ -30,6 +30,7 @@ from averager.wire.features import lack_of, needed_by
 from averager.wire.phases import is_first
 
 _VOTE_SECONDS = 2.0  # how long a mismatch waits for the other trainers to show which side is the odd one
+_CROWD, _HEARTBEATS_A_CROWD = 8, 0.25  # each so many trainers delay the explanations of a wait by this much
 
 
 class Scheduler:
@@ -267,7 +268,7 @@ class Scheduler:
 
     def _explain(self, who: Readiness, reason: str) -> None:
         """Sends changed reasons after a short delay, so that quick rounds send none. It is longer in a large run."""
-        clock, crowd = self._clock, min(len(who.run.entries) // 8 / 4, 2)
+        clock, crowd = self._clock, min(len(who.run.entries) // _CROWD * _HEARTBEATS_A_CROWD, 2)
         if self._explain_at is None:
             self._explain_at = clock.now + clock.heartbeat_seconds * max(1 / 20, crowd)
         waiting = {(entry.id, offer.serial): entry for entry, offer in who.offers.items()}

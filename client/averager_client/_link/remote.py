@@ -171,7 +171,8 @@ class RemoteAttachment:
             chunks = await _download(call, submission.offer, first.committed)
         finally:
             call.cancel()
-        self._connection.ledger.record(first.committed)
+        if is_last(first.committed.phase) or not first.committed.was_forecast:  # else it came before its verdict
+            self._connection.ledger.record(first.committed)
         if first.committed.HasField("step"):
             advance_training(self.trainer.training, first.committed)
         if is_last(first.committed.phase) and ACKNOWLEDGE in self._connection.peer.features:

@@ -4,7 +4,8 @@ import pytest
 
 from averager.wire.features import HEAD_START, own_features
 from tests.simulation.trainer import Habits
-from tests.swarm.scenes import average, start_swarm
+from tests.simulation.world import World
+from tests.swarm.scenes import average, finish, start_swarm
 
 NEW = {"features": own_features()}
 OLD = {"features": [feature for feature in own_features() if feature != HEAD_START]}
@@ -68,3 +69,19 @@ def test_a_trainer_may_take_longer_than_the_silence_limit_while_the_others_chunk
     world.run(60)
     assert average(world, late)[0].plan.was_forecast
     world.expect("the others' results", lambda: all(call.plan for call in calls), within=1)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_round_that_its_leader_has_delivered_stands_when_it_dies_together_with_a_contributor(seed):
+    world = World(seed)
+    leader, *survivors, other = trainers = start_swarm(world, "abcd", dict.fromkeys("abcd", NEW), shape=(16, 256))
+    for _ in range(3):
+        average(world, *trainers, within=2)
+    world.run(0.1)
+    world.at_next("verdict", lambda _: (world.kill(leader.machine), world.kill(other.machine)))
+
+    first, *calls, _ = [trainer.average() for trainer in trainers]
+    finish(world, *calls, within=10)
+
+    assert first.plan.was_forecast
+    assert [call.plan.attempt for call in calls] == [first.plan.attempt] * len(survivors)

@@ -11,6 +11,7 @@ from averager.exchange.exchange import Exchange
 from averager.peer.remote_lanes import RemoteLane
 from averager.peer.rounds import Rounds
 from averager.swarm.member.head_starts import HeadStarts
+from averager.swarm.member.member import Member
 from averager_client import RoundTimeout
 from tests.support import Swarm, average_together, filled, noise, start, together, wait_until
 
@@ -76,8 +77,35 @@ def test_values_that_left_under_a_forecast_and_timed_out_are_in_no_mean(swarm, p
 
     average_together(trainers, tensors)
 
-    assert not caught.value.maybe_counted
+    assert caught.value.maybe_counted  # its peer cannot know that the others have not called
     assert [own[0].unique().item() for own in tensors] == pytest.approx([4, 4, 4])
+
+
+def test_a_server_frees_the_head_start_of_a_call_that_has_timed_out(swarm, plans, time_out):
+    server, trainers = swarm.server(bandwidth=100_000), swarm.trainers(3)
+    exchanges = server._peer._rounds._exchanges
+    wait_until(lambda: average_together(trainers, filled(1, 3, 8, shape=SHAPE)) and plans[-1].was_forecast)
+    wait_until(lambda: not exchanges)
+
+    with pytest.raises(RoundTimeout):
+        time_out(lambda: trainers[0].average(noise(*SHAPE)), once=lambda: bool(exchanges))
+
+    wait_until(lambda: not exchanges, "the server has let go of it")
+
+
+def test_a_head_start_may_end_in_the_update_that_begins_it(swarm, plans, monkeypatch):
+    """As when a leader's own trainer offers just as a reducer's silence limit runs out."""
+    warm_up(trainers := swarm.trainers(3, min_trainers=2), plans)
+    leader, gone, offer = trainers[0]._link._peer.driver.node, trainers[2].status()["asked"], Member.offer
+
+    def offer_and_lose_a_reducer(member, *arguments):
+        offer(member, *arguments)
+        if member is leader.member:
+            leader.role.roster.drop(gone, "fell silent")
+
+    monkeypatch.setattr(Member, "offer", offer_and_lose_a_reducer)
+    with trainers[2].paused():
+        assert average_together(trainers[:2], filled(1, 3, shape=SHAPE))[0].trainers == ("trainer0", "trainer1")
 
 
 @pytest.mark.parametrize("declared", [[], [1, 1], [math.nan], [-1], [1e30]], ids=str)
