@@ -21,6 +21,17 @@ REVOCATIONS = 4096
 FORECASTS = 256
 ENDED_ORIGINS = 16  # that a directive lists
 
+# Of one run.
+METRICS = 32
+METRIC_NAME_CHARACTERS = 64
+METRIC_VALUE = 1e30  # so that a mean fits float32
+CURVE_POINTS = 256
+CREDITED_NAMES = 4096
+CREDITED_NAME_CHARACTERS = 64
+DATASETS = 8
+DATASET_LENGTH = 2**48
+LR_SCALE = (1e-6, 100.0)
+
 # Of one round.
 REDUCERS = 16  # so that streams grow with n, not n²
 TABLES = 2048  # that the leader asks a trainer to add to a step

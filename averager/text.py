@@ -2,16 +2,30 @@
 
 import difflib
 import itertools
+import re
 from collections.abc import Iterable
 
 _MOST_NAMES = 5
+# Spaces of other widths, joiners, the tags in some flags, and emoji that are newer than this Python.
+_PARTS_OF_WRITING = re.compile(
+    r"[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000\u200c\u200d\U000e0020-\U000e007f\U0001f300-\U0001faff]"
+)
+
+
+def is_plain(text: str) -> bool:
+    """False if it could move a cursor, forge a log line or reverse the text beside it."""
+    return text.isprintable() or _PARTS_OF_WRITING.sub("", text).isprintable()
 
 
 def printable(text: str) -> str:
-    """Spells out what could move a cursor, forge a log line or reverse the text beside it."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """Spells out the characters that are not plain."""
+    return text if is_plain(text) else "".join(each if is_plain(each) else ascii(each)[1:-1] for each in text)
+
+
+def quoted(name: str) -> str:
+    """As `repr`, which would also spell out the joiners and spaces of some scripts."""
+    quote = repr(name)[0]
+    return quote + printable(name.replace("\\", "\\\\").replace(quote, f"\\{quote}")) + quote
 
 
 def number(value: float) -> str:
@@ -35,7 +49,9 @@ def duration(seconds: float) -> str:
         return f"{number(seconds * 1000)} ms"
     if seconds < 120:
         return f"{number(seconds)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{number(seconds / 3600)} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{number(seconds / 3600)} h" if seconds < 3 * 86_400 else f"{number(seconds / 86_400)} days"
 
 
 def percent(fraction: float) -> str:
@@ -46,7 +62,7 @@ def percent(fraction: float) -> str:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the valid choice nearest to a mistyped word, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f" Did you mean {quoted(nearest[0])}?" if nearest else ""
 
 
 def sentence(clause: str) -> str:
@@ -55,7 +71,7 @@ def sentence(clause: str) -> str:
 
 def list_names(names: Iterable[str]) -> str:
     """Quoted, so that a volunteer's name stays plain text."""
-    first = ", ".join(map(repr, itertools.islice(rest := iter(names), _MOST_NAMES)))
+    first = ", ".join(map(quoted, itertools.islice(rest := iter(names), _MOST_NAMES)))
     return first + (f" and {more} more" if (more := len(list(rest))) else "")
 
 

@@ -48,8 +48,7 @@ class Classifier(LightningModule):
     def train_dataloader(self) -> DataLoader:
         points = torch.randn(4096, 2, generator=torch.Generator().manual_seed(0))
         dataset = TensorDataset(points, (points.norm(dim=1) < 1.2).long())
-        data_order = torch.Generator().manual_seed(self.averager.seed)
-        return DataLoader(dataset, BATCH_SIZE, shuffle=True, generator=data_order)
+        return DataLoader(dataset, BATCH_SIZE, shuffle=True)  # SwarmSteps shares it out among the trainers
 
 
 def train(averager: Averager, options: argparse.Namespace) -> None:

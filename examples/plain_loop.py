@@ -37,6 +37,7 @@ def train(averager: Averager, options: argparse.Namespace) -> None:
         optimizer.zero_grad()
         loss = cross_entropy(model(points), labels)
         loss.backward()
+        optimizer.log(loss=loss)
         optimizer.step()
 
         # A batch may lead to no step, or to several when this trainer has had to catch up.

@@ -11,11 +11,11 @@ from typing import Annotated
 import typer
 
 from averager import __version__, limits
-from averager.config.address import parse_destination
+from averager.config.address import Address, parse_destination, parse_join
 from averager.config.secret import secret_from
 from averager.config.settings import OPTIONS
 from averager.config.sources import flag_of, serve_settings, variable_warnings
-from averager.config.values import parse_count, parse_name, parse_path
+from averager.config.values import parse_count, parse_name, parse_number, parse_path
 from averager.errors import AveragerError, ConfigError
 from averager.text import printable
 
@@ -26,6 +26,7 @@ app.add_typer(run_app, name="run")
 
 
 AnyPeer = Annotated[str, typer.Argument(metavar="ADDR", help="Any peer of the swarm.")]
+InvitedPeer = Annotated[str | None, typer.Argument(metavar="ADDR", help="Any peer. By default the invite's.")]
 SecretFile = Annotated[str | None, typer.Option(metavar="FILE", help=OPTIONS["secret_file"].description)]
 Run = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name.")]
 
@@ -65,12 +66,17 @@ def invite(
     expires: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 12h, 7d or 4w. By default never.")
     ] = None,
+    join: Annotated[
+        list[str] | None, typer.Option(metavar="ADDR", help="A peer that the volunteer can dial. May be repeated.")
+    ] = None,
+    run: Annotated[str | None, typer.Option("--run", metavar="RUN", help="The run that they are to join.")] = None,
     secret_file: SecretFile = None,
 ) -> None:
     """Print an invite, which a volunteer uses in place of the secret. Unlike the secret, it can be revoked."""
     from averager.cli.invite_commands import print_invite
 
-    print_invite(name, expires, secret_from(secret_file))
+    run = "" if run is None else parse_name(run, "--run")
+    print_invite(name, expires, secret_from(secret_file), parse_join(join or ()), run)
 
 
 @app.command()
@@ -115,33 +121,85 @@ def serve(
 
 @app.command()
 def status(
-    address: AnyPeer,
+    address: InvitedPeer = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON. With --watch, one line a refresh.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
     secret_file: SecretFile = None,
 ) -> None:
-    """Show who is in a swarm, who is slow, and what its rounds wait for."""
+    """Show whether each run learns, moves and is safe on disk, and who holds it up."""
     from averager.cli.status_command import show_status
 
     for warning in variable_warnings():
         typer.echo(printable(warning), err=True)
-    show_status(parse_destination(address, "ADDR"), secret_from(secret_file), as_json=as_json, watch=watch)
+    secret = secret_from(secret_file)
+    show_status(_given_or_invited(address, secret), secret, as_json=as_json, watch=watch)
 
 
 @app.command()
 def pull(
-    address: AnyPeer,
-    run: Run = "default",
+    address: InvitedPeer = None,
+    run: Annotated[
+        str | None, typer.Option("--run", metavar="RUN", help="The run's name. By default the invite's, or 'default'.")
+    ] = None,
     output: Annotated[str, typer.Option(metavar="FILE", help="The file to write.")] = "model.safetensors",
     secret_file: SecretFile = None,
 ) -> None:
     """Download a run's weights and buffers, from a keeper or a trainer, ready for load_state_dict."""
-    where, name, path = parse_destination(address, "ADDR"), parse_name(run, "--run"), parse_path(output, "--output")
-    secret = secret_from(secret_file)
+    from averager.security.access import directions_in
+
+    path, secret = parse_path(output, "--output"), secret_from(secret_file)
+    where = _given_or_invited(address, secret)
+    name = (directions_in(secret).run or "default") if run is None else parse_name(run, "--run")
 
     from averager.cli.pull_command import pull_model
 
     pull_model(where, name, path, secret)
+
+
+def _given_or_invited(address: str | None, secret: str | None) -> Address:
+    from averager.cli.status_command import first_to_answer
+    from averager.security.access import directions_in
+
+    if address is not None:
+        return parse_destination(address, "ADDR")
+    if not (addresses := parse_join(directions_in(secret).join)):
+        raise ConfigError("Give ADDR, the address of any peer. Only an invite that was made with --join names one.")
+    return first_to_answer(addresses, secret)
+
+
+@run_app.command()
+def pause(address: AnyPeer, run: Run, secret_file: SecretFile = None) -> None:
+    """Have all trainers wait after the present step."""
+    _steer(address, run, secret_file, state="paused")
+
+
+@run_app.command()
+def resume(address: AnyPeer, run: Run, secret_file: SecretFile = None) -> None:
+    """Let a run go on that was paused or stopped."""
+    _steer(address, run, secret_file, state="running")
+
+
+@run_app.command()
+def stop(address: AnyPeer, run: Run, secret_file: SecretFile = None) -> None:
+    """End all trainers after the present step, with RunEnded. Keepers go on holding the model."""
+    _steer(address, run, secret_file, state="stopped")
+
+
+@run_app.command()
+def lr_scale(
+    address: AnyPeer,
+    run: Run,
+    factor: Annotated[str, typer.Option(metavar="NUMBER", help="It replaces any earlier factor, so 1 undoes it.")],
+    secret_file: SecretFile = None,
+) -> None:
+    """Multiply the learning rate of every later step. Under DiLoCo that is the outer rate."""
+    _steer(address, run, secret_file, factor=parse_number(factor, "--factor", *limits.LR_SCALE))
+
+
+def _steer(address: str, run: str, secret_file: str | None, *, state: str = "", factor: float = 0) -> None:
+    from averager.cli.steering_commands import steer
+
+    steer(parse_destination(address, "ADDR"), parse_name(run, "--run"), secret_from(secret_file), state, factor)
 
 
 @run_app.command()

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import re
 import sys
+from collections.abc import Sequence
 
 from averager import limits
 from averager.cli.spreading import require_saved, spread
@@ -14,9 +15,9 @@ from averager.identity import fold, invite_of, is_invite, new_id
 from averager.monitor.report import StatusReport, read_status
 from averager.security.access import authority_of
 from averager.security.credentials import NEVER
-from averager.security.invites import write_invite
+from averager.security.invites import Directions, write_invite
 from averager.tasks import new_event_loop
-from averager.text import count_of, suggest
+from averager.text import count_of, is_plain, quoted, suggest
 from averager.transport.dialer import Dialer
 from averager.wire import pb
 from averager.wire.greetings import bare_greeting
@@ -25,15 +26,23 @@ _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([a-z]+)")
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86_400, "weeks": 7 * 86_400}
 _UNIT_ALIASES = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
 _LONGEST_DAYS = 36_500
+_MOST_ADDRESSES = 8
 
 
-def print_invite(name: str, expires: str | None, secret: str | None) -> None:
+def print_invite(name: str, expires: str | None, secret: str | None, join: Sequence[Address], run: str) -> None:
     """The token alone goes to standard output, so that it can be redirected to a file."""
     name = parse_invite_name(name)
     until = NEVER if expires is None else datetime.datetime.now(datetime.UTC) + parse_duration(expires)
-    token = write_invite(authority_of(secret, "make invites").invite(name, until))
+    if len(join) > _MOST_ADDRESSES:
+        raise ConfigError(f"An invite holds {_MOST_ADDRESSES} addresses to join, found {len(join)}.")
+    directions = Directions(",".join(map(str, join)), run)
+    token = write_invite(authority_of(secret, "make invites").invite(name, until), directions)
+    for address in join:
+        if address.is_loopback:
+            print(f"{address} leads only to the machine that dials it. Others need its public name.", file=sys.stderr)
     validity = "does not expire" if expires is None else f"expires on {until:%Y-%m-%d at %H:%M} UTC"
-    print(f"This invite for {name!r} {validity}. Send it privately: they set AVERAGER_SECRET to it.", file=sys.stderr)
+    advice = "Send it privately: they set AVERAGER_SECRET to it."
+    print(f"This invite for {quoted(name)} {validity}. {advice}", file=sys.stderr)
     print(token)
 
 
@@ -42,7 +51,7 @@ def revoke_invite(name: str, address: Address, secret: str | None) -> None:
     revocation = authority.revoke(parse_invite_name(name))
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         before, answers = runner.run(_spread(Dialer(authority.holder(new_id())), str(address), revocation))
-    print(f"Revoked {revocation.name!r}. {_effect_on(before, revocation.name)}")
+    print(f"Revoked {quoted(revocation.name)}. {_effect_on(before, revocation.name)}")
     # The volunteer's own servers leave the swarm, so what they keep does not matter.
     require_saved("revocation", [a for a in answers if fold(invite_of(a.peer.id)) != revocation.name])
 
@@ -69,7 +78,7 @@ def parse_invite_name(text: str) -> str:
     if is_invite(text):
         raise ConfigError("NAME must be the volunteer's name, and this is their invite.")
     name, longest = " ".join(text.split()), limits.INVITE_NAME_CHARACTERS
-    if not (0 < len(name) <= longest and name.isprintable()) or "/" in fold(name):
+    if not (0 < len(name) <= longest and is_plain(name)) or "/" in fold(name):
         raise ConfigError(f"NAME must have 1 to {longest} printable characters and no '/', found {text[:200]!r}.")
     return name
 

@@ -18,7 +18,7 @@ from averager.replica.answers import checking
 from averager.replica.exporting import Export
 from averager.security.access import credentials_for
 from averager.tasks import new_event_loop
-from averager.text import count_of, list_names, printable, size
+from averager.text import count_of, list_names, printable, quoted, size
 from averager.transport.dialer import Dialer
 from averager.wire import pb
 
@@ -44,7 +44,7 @@ def pull_model(address: Address, run: str, output: Path, secret: str | None) -> 
     except OSError as error:
         raise ConfigError(f"Cannot write {output}: {error.strerror or error}.") from None
     what = f"{count_of(len(export.tensors), 'tensor')}, {size(output.stat().st_size)}"
-    print(printable(f"Wrote step {export.history.step:,} of run {run!r} to {output}: {what}."))
+    print(printable(f"Wrote step {export.history.step:,} of run {quoted(run)} to {output}: {what}."))
     for caveat in _caveats_of(export, source):
         print(printable(caveat), file=sys.stderr)
 
@@ -70,7 +70,9 @@ def _caveats_of(export: Export, source: _Source) -> Iterator[str]:
 async def _download(dialer: Dialer, address: str, run: str) -> tuple[Export, _Source]:
     require_run(status := await fetch_status(dialer, address), run)
     if not (sources := _sources_of(status, run)[:_DONORS_TRIED]):
-        raise PeerError(f"Nobody holds a model of run {run!r}. It has taken no step yet, or uses no optimizer of ours.")
+        raise PeerError(
+            f"Nobody holds a model of run {quoted(run)}. It has taken no step yet, or uses no optimizer of ours."
+        )
     failures, taken = {}, None
     for via_leader in False, True:  # the leader may reach a donor that the peer at this address cannot
         for source in sources:

@@ -8,14 +8,14 @@ from contextlib import AsyncExitStack
 from types import FrameType
 
 from averager.cli.logs import start_logging
-from averager.config.address import DEFAULT_PORT, Address, parse_address
+from averager.config.address import DEFAULT_PORT, Address, parse_address, parse_join
 from averager.config.settings import ServeSettings
 from averager.config.sources import variable_warnings
 from averager.monitor.hosts import HostCheck
-from averager.monitor.site import monitoring
-from averager.security.access import invite_in
+from averager.monitor.site import Site, monitoring
+from averager.security.access import directions_in, invite_in
 from averager.tasks import new_event_loop
-from averager.text import printable
+from averager.text import printable, quoted
 from averager.transport.interfaces import bind
 
 logger = logging.getLogger("averager")
@@ -25,6 +25,7 @@ def run_peer(settings: ServeSettings) -> None:
     start_logging(settings.log_format)
     for warning in variable_warnings():
         logger.warning("%s", warning)
+    settings = settings.model_copy(update={"join": settings.join or parse_join(directions_in(settings.secret).join)})
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(settings))
 
@@ -46,12 +47,14 @@ async def _serve(settings: ServeSettings) -> None:
         lines = banner(str(peer.listening), peer.address, secured=settings.secret is not None)
         for keeper in keepers:
             step, folder = keeper.store.contents.head.step, printable(str(keeper.store.folder))
-            lines.append(f"Keeping run {keeper.run!r}, {f'at step {step:,}' if step else 'still empty'}, in {folder}")
+            held = f"at step {step:,}" if step else "still empty"
+            lines.append(f"Keeping run {quoted(keeper.run)}, {held}, in {folder}")
         if listener and settings.http:
             address = Address(*listener.getsockname()[:2])
             lines.append(f"Dashboard: {_url_of(address)}")
             hosts = HostCheck(address, settings.http.host, settings.http_allow_host)
-            await stack.enter_async_context(monitoring(listener, hosts, peer.driver.status, peer.driver.halt))
+            site = Site(is_insecure=settings.insecure and settings.secret is None)
+            await stack.enter_async_context(monitoring(listener, hosts, site, peer.driver.status, peer.driver.halt))
         _announce(lines, settings.log_format)
         await peer.run_until(stop)
 

@@ -1,9 +1,10 @@
 """`averager status`. It never imports torch."""
 
 import asyncio
+import functools
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from rich.console import Console, RenderableType
@@ -35,20 +36,32 @@ _STEPS = {
     Cause.INVITE: "invite",
 }
 
-Show = Callable[[StatusReport | AveragerError], None]
+Outcome = StatusReport | AveragerError
+Show = Callable[[Outcome], None]
 
 
 def show_status(address: Address, secret: str | None, *, as_json: bool, watch: bool) -> None:
     dialer = Dialer(credentials_for(secret, new_id()))
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS)  # unwrapped lines suit grep
+    picture = functools.partial(_picture, is_insecure=secret is None and not address.is_loopback)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         if watch:
-            with suppress(KeyboardInterrupt), _display(console, as_json) as show:
+            with suppress(KeyboardInterrupt), _display(console, None if as_json else picture) as show:
                 runner.run(_watch(dialer, str(address), show))
         elif as_json:
             print(json.dumps(runner.run(fetch_report(dialer, str(address))).as_dict(), indent=2))
         else:
-            console.print(_picture(runner.run(fetch_report(dialer, str(address)))))
+            console.print(picture(runner.run(fetch_report(dialer, str(address)))))
+
+
+def first_to_answer(addresses: Sequence[Address], secret: str | None) -> Address:
+    """Or else the last, which is not tried."""
+    dialer = Dialer(credentials_for(secret, new_id()))
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        for address in addresses[:-1]:
+            if not isinstance(runner.run(dialer.greet(str(address), None, TIMEOUT_SECONDS / 2)), DialFailure):
+                return address
+    return addresses[-1]
 
 
 async def fetch_report(dialer: Dialer, address: str) -> StatusReport:
@@ -81,22 +94,25 @@ async def _watch(dialer: Dialer, address: str, show: Show) -> None:
 
 
 @contextmanager
-def _display(console: Console, as_json: bool) -> Iterator[Show]:
-    if as_json:
+def _display(console: Console, picture: Callable[[Outcome], RenderableType] | None) -> Iterator[Show]:
+    """Without a picture it prints JSON."""
+    if picture is None:
         yield _print_json_line
     elif console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False) as live:
-            yield lambda outcome: live.update(_picture(outcome), refresh=True)
+            yield lambda outcome: live.update(picture(outcome), refresh=True)
     else:
-        yield lambda outcome: console.print(_picture(outcome), "")
+        yield lambda outcome: console.print(picture(outcome), "")
 
 
-def _print_json_line(outcome: StatusReport | AveragerError) -> None:
+def _print_json_line(outcome: Outcome) -> None:
     if isinstance(outcome, StatusReport):
         print(json.dumps(outcome.as_dict()), flush=True)
     else:
         print(printable(str(outcome)), file=sys.stderr)
 
 
-def _picture(outcome: StatusReport | AveragerError) -> RenderableType:
-    return render(overview_of(outcome)) if isinstance(outcome, StatusReport) else Text(printable(str(outcome)), "red")
+def _picture(outcome: Outcome, *, is_insecure: bool) -> RenderableType:
+    if isinstance(outcome, StatusReport):
+        return render(overview_of(outcome, is_insecure=is_insecure))
+    return Text(printable(str(outcome)), "red")

@@ -92,6 +92,13 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor)
 
 
+def towards_host(tensor: torch.Tensor) -> torch.Tensor:
+    """It does not wait, so the result may be read only after something else has waited for the tensor's stream."""
+    if tensor.device.type not in WITH_STREAMS:
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor, non_blocking=True)
+
+
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From the host into a stream it does not wait. Torch keeps the pinned copy until the stream is past it."""
     if tensor.is_cpu and device.type in WITH_STREAMS:

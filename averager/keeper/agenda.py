@@ -96,7 +96,7 @@ class Agenda:
         if not rested or is_of_other_origin(own, status):
             return None
         donor = min(rested, key=lambda donor: self.donors.get(donor.trainer, Backoff()).failures)
-        request = pb.StateRequest(donor=donor, head=status.head)
+        request = pb.StateRequest(donor=donor, head=status.head, knows_lr_scale=True)
         # Every other try goes through the leader, which may reach a donor that this peer cannot.
         request.via_leader = self.donors.get(donor.trainer, Backoff()).failures % 2 == 1
         if not contents.chain or (not donor.is_keeper and self._needs_new_snapshot(contents, status, now)):

@@ -48,11 +48,13 @@ class Donor:
     async def _send_replica(self, request: pb.StateRequest, pipe: Pipe) -> None:
         contents = self._store.contents
         records = contents.steps_after(request.since.id)
-        if records is None or _size_of(records) > _size_of(contents.chain):
-            if _is_worth_folding(contents):
+        if records is None or _size_of(records) > _size_of(contents.chain) or not _can_replay(request, records):
+            if _is_worth_folding(contents) or not _can_replay(request, contents.journal):
                 await self._folded()
             records = self._store.contents.chain
         while records:
+            if not _can_replay(request, records):
+                return
             for record in records:
                 await _send_from_thread(pipe, record.pieces())
             await self._written()
@@ -76,6 +78,10 @@ class Donor:
 async def _send_from_thread(pipe: Pipe, pieces: Iterator[bytes]) -> None:
     while (data := await asyncio.to_thread(next, pieces, None)) is not None:
         await send(pipe, (data[first : first + STATE_CHUNK_BYTES] for first in range(0, len(data), STATE_CHUNK_BYTES)))
+
+
+def _can_replay(request: pb.StateRequest, records: list[Record]) -> bool:
+    return request.knows_lr_scale or not any(record.is_scaled for record in records)
 
 
 def _is_worth_folding(contents: Contents) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from averager.errors import OverLimit, ProtocolError
 from averager.keeper import chores
 from averager.keeper.agenda import Agenda, Chore, Fetch, Fold, Obey, is_of_other_origin
+from averager.keeper.chronicle_saver import ChronicleSaver
 from averager.keeper.donor import Donor
 from averager.keeper.fetching import fetch
 from averager.keeper.intake import Intake
@@ -24,7 +25,7 @@ from averager.replica.documents import Reader
 from averager.store import Damaged, Store
 from averager.store.budget import journal_fullness
 from averager.tasks import Tasks, wait_on
-from averager.text import size
+from averager.text import quoted, size
 from averager.transport.pipes import Pipe
 from averager.wire import pb
 
@@ -36,7 +37,7 @@ _WRITING_SECONDS = 30.0  # that an answer or a shutdown waits for the queue
 
 
 class Keeper:
-    def __init__(self, peer: Peer, run: str, store: Store, memory_bytes: float) -> None:
+    def __init__(self, peer: Peer, run: str, store: Store, chronicle: pb.Chronicle, memory_bytes: float) -> None:
         self.run, self.store, self._memory_bytes = run, store, memory_bytes
         self._intake, self._agenda = Intake(), Agenda()
         self._failure = ""  # of the last chore or write
@@ -46,7 +47,10 @@ class Keeper:
         self._stopping = threading.Event()
         self._peer = peer.attach_keeper(run, self._intake.receive)
         self._workers, self._listeners = Tasks(self._peer.halt), Tasks(self._peer.halt)
+        self._peer.restore_chronicle(chronicle)
+        self._chronicle_saver = ChronicleSaver(self._peer, store, self._stopping)
         self._publish()
+        self._workers.spawn(self._chronicle_saver.run())
         self._workers.spawn(self._write_steps())
         self._workers.spawn(self._do_chores())
         self._listeners.spawn(self._answer_requests())
@@ -60,6 +64,7 @@ class Keeper:
         await self._listeners.finish(0)
         self._peer.updated.notify()
         await self._workers.finish(_WRITING_SECONDS)
+        await self._chronicle_saver.save()
 
     @property
     def _history(self) -> pb.History:
@@ -146,7 +151,7 @@ class Keeper:
             self._agenda.donors[request.donor.trainer].fail(time.monotonic())
             if isinstance(error, OverLimit):
                 return f"the replica needs more than {size(self._memory_bytes)}. Raise --memory"
-            return f"catching up from {request.donor.name!r} failed: {error}"
+            return f"catching up from {quoted(request.donor.name)} failed: {error}"
         finally:
             pipe.close()
         self._agenda.note_fetched(time.monotonic(), has_new_snapshot=self.store.contents.chain[:1] != before)

@@ -45,11 +45,22 @@ _PEER: list[_Measure[PeerReport]] = [
     ("peer_share_ratio", "The part of the tensors that it reduces.", lambda p: p.share),
 ]
 _RUN: list[_Measure[RunReport]] = [
+    ("run_step", "The step that it has come to.", lambda r: r.step),
+    ("run_samples", "The samples in those steps.", lambda r: r.samples),
+    ("run_samples_per_second", "Its trainers' recent weight a second.", lambda r: r.samples_per_second),
+    ("run_idle_seconds", "Time since its last step or round.", lambda r: r.idle_seconds),
+    ("run_stalled", "1 while it has trainers, and stands still against its organiser's will.", lambda r: r.stalled),
+    ("run_paused", "1 while its organiser has paused it.", lambda r: r.state == "paused"),
+    ("run_stopped", "1 while its organiser has stopped it.", lambda r: r.state == "stopped"),
+    ("run_lr_scale", "What its organiser has multiplied the learning rate by.", lambda r: r.lr_scale),
+    ("run_lost_trainers", "Trainers that have lately gone without leaving.", lambda r: len(r.lost)),
     ("run_trainers", "Trainers in the run.", lambda r: len(r.trainers)),
     ("run_min_trainers", "The fewest that a round needs.", lambda r: r.min_trainers),
     ("run_rounds_total", "Rounds committed under this leader.", lambda r: r.rounds),
     ("run_last_round_seconds", "From the last round's plan to its commit.", lambda r: r.last_round_seconds),
 ]
+_METRIC: list[_Measure[float]] = [("run_metric", "The mean of what trainers logged for the last step.", float)]
+_CREDIT: list[_Measure[int]] = [("run_credited_samples_total", "Samples that steps have counted for a name.", int)]
 _TRAINER: list[_Measure[TrainerReport]] = [
     ("trainer_paused", "1 while rounds do not wait for it.", lambda t: t.paused),
     ("trainer_step", "Its optimizer's swarm step.", lambda t: t.step),
@@ -88,6 +99,8 @@ class _ReportCollector(Collector):
         yield from _families(_SWARM, (), {(): report})
         yield from _families(_PEER, ("peer", "id"), {(peer.name, peer.id): peer for peer in report.peers})
         yield from _families(_RUN, ("run",), {(name,): run for name, run in runs})
+        yield from _families(_METRIC, ("run", "metric"), {(n, k): v for n, r in runs for k, v in r.metrics.items()})
+        yield from _families(_CREDIT, ("run", "name"), {(n, k): v for n, r in runs for k, v in r.credits.items()})
         yield from _families(_TRAINER, ("run", "trainer"), {(name, t.name): t for name, r in runs for t in r.trainers})
         yield from _families(
             _KEEPER,

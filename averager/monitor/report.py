@@ -4,14 +4,19 @@ These fields are public, as docs/monitoring.md lists them. More may come; none m
 """
 
 import dataclasses
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from averager.identity import invite_of
 from averager.wire import pb
+from averager.wire.checks import read_directive
 from averager.wire.greetings import is_dialable
+from averager.wire.metrics import means_of
 
 VERSION = 1
+STATES = {pb.RUN_STATE_RUNNING: "running", pb.RUN_STATE_PAUSED: "paused", pb.RUN_STATE_STOPPED: "stopped"}
 _LARGEST_AMOUNT = 1e30  # so that sums stay finite too
 _DTYPE_NAMES = {number: name.removeprefix("DTYPE_").lower() for name, number in pb.Dtype.items()}
 
@@ -44,6 +49,7 @@ class TrainerReport:
     rounds: int
     samples_per_second: float
     awaited_seconds: float
+    recently_awaited_seconds: float
     clipped: bool
     clipped_rounds: int
     bytes_sent: int
@@ -72,11 +78,33 @@ class KeeperReport:
 
 
 @dataclass(frozen=True)
+class CurveReport:
+    steps: list[int]
+    means: list[float]
+
+
+@dataclass(frozen=True)
+class LostReport:
+    name: str
+    age_seconds: float
+
+
+@dataclass(frozen=True)
 class RunReport:
+    state: str
+    stalled: bool
+    step: int
+    samples: int
+    idle_seconds: float | None
+    lr_scale: float
+    metrics: dict[str, float]
+    curves: dict[str, CurveReport]
+    credits: dict[str, int]
     min_trainers: int
     rounds: int
     last_round_seconds: float | None
     trainers: list[TrainerReport]
+    lost: list[LostReport]
     keepers: list[KeeperReport]
 
     @property
@@ -111,6 +139,7 @@ class StatusReport:
     term: int | None
     peers: list[PeerReport]
     runs: dict[str, RunReport]
+    ended_runs: dict[str, RunReport]
     failures: list[FailureReport]
     troubles: list[str]
 
@@ -133,13 +162,16 @@ def read_status(status: pb.Status) -> StatusReport:
     leadership = status.roster.leadership
     links = {link.id: link for link in status.peers}
     run_names = sorted({line.trainer.run for line in status.trainers} | {line.keeper.run for line in status.keepers})
+    summaries, directives = {run.name: run for run in status.runs}, map(read_directive, status.roster.directives)
+    controls = defaultdict(pb.Controls, {each.run: each.controls for each in directives if each.HasField("controls")})
     return StatusReport(
         version=VERSION,
         asked=status.asked,
         leader=leadership.leader.id or None,
         term=leadership.term if leadership.leader.id else None,
         peers=[_peer(info, links.get(info.id, pb.PeerStatus())) for info in status.roster.peers],
-        runs={name: _run(name, status) for name in run_names},
+        runs={name: _run(summaries.get(name, pb.RunStatus(name=name)), controls[name], status) for name in run_names},
+        ended_runs={run.name: _run(run, controls[run.name], status) for run in status.ended_runs},
         failures=[FailureReport(_amount(failure.age_seconds), failure.reason) for failure in status.failures],
         troubles=list(status.troubles),
     )
@@ -161,19 +193,41 @@ def _peer(info: pb.PeerInfo, link: pb.PeerStatus) -> PeerReport:
     )
 
 
-def _run(name: str, status: pb.Status) -> RunReport:
-    lines = [line for line in status.trainers if line.trainer.run == name]
-    run = next((run for run in status.runs if run.name == name), pb.RunStatus())
+def _run(run: pb.RunStatus, controls: pb.Controls, status: pb.Status) -> RunReport:
+    lines, chronicle = [line for line in status.trainers if line.trainer.run == run.name], run.chronicle
+    keepers = [_keeper(line) for line in status.keepers if line.keeper.run == run.name]
+    min_trainers = run.min_trainers or max((line.trainer.min_trainers for line in lines), default=0)
+    is_running, has_moved = controls.state == pb.RUN_STATE_RUNNING, bool(run.rounds or run.HasField("idle_seconds"))
+    is_stalled = is_running and has_moved and bool(lines) and (run.is_overdue or len(lines) < min_trainers)
+    histories = [run.head] if run.HasField("head") else [line.trainer.training.history for line in lines]
+    head = max(histories, key=lambda history: history.samples, default=pb.History())
     return RunReport(
-        min_trainers=run.min_trainers or max((line.trainer.min_trainers for line in lines), default=0),
+        state=STATES.get(controls.state, "paused"),
+        stalled=is_stalled,
+        step=head.step,
+        samples=head.samples,
+        idle_seconds=_amount(run.idle_seconds) if run.HasField("idle_seconds") else None,
+        lr_scale=controls.lr_scale or 1.0,
+        metrics=means_of(chronicle.metrics),
+        curves={curve.name: _curve(curve) for curve in chronicle.curves},
+        credits=dict(sorted(chronicle.credits.items(), key=lambda credit: (-credit[1], credit[0]))),
+        min_trainers=min_trainers,
         rounds=run.rounds,
         last_round_seconds=_amount(run.last_round_seconds) if run.rounds else None,
-        trainers=[_trainer(line) for line in lines],
-        keepers=[_keeper(line) for line in status.keepers if line.keeper.run == name],
+        trainers=[_trainer(line, is_counted=is_running and not (is_stalled or line.is_idle)) for line in lines],
+        lost=[LostReport(lost.name, _amount(lost.age_seconds)) for lost in run.lost],
+        keepers=keepers,
     )
 
 
-def _trainer(line: pb.TrainerStatus) -> TrainerReport:
+def _curve(curve: pb.Curve) -> CurveReport:
+    points = [(step, mean) for step, mean in zip(curve.steps, curve.means, strict=False) if math.isfinite(mean)]
+    return CurveReport([step for step, _ in points], [float(f"{mean:.7g}") for _, mean in points])
+
+
+def _trainer(line: pb.TrainerStatus, *, is_counted: bool) -> TrainerReport:
+    """A trainer states its rate only after each round, so that stays as it was when rounds stop counting it."""
+    awaited = line.recently_awaited_seconds if line.HasField("recently_awaited_seconds") else line.awaited_seconds
     activity = line.trainer.activity
     return TrainerReport(
         name=line.trainer.name,
@@ -185,8 +239,9 @@ def _trainer(line: pb.TrainerStatus) -> TrainerReport:
         compression=activity.compression or None,
         step=activity.step if activity.HasField("step") else None,
         rounds=activity.rounds,
-        samples_per_second=_amount(activity.samples_per_second),
+        samples_per_second=_amount(activity.samples_per_second) if is_counted else 0.0,
         awaited_seconds=_amount(line.awaited_seconds),
+        recently_awaited_seconds=_amount(awaited),
         clipped=line.clipped,
         clipped_rounds=line.clipped_rounds,
         bytes_sent=activity.bytes_sent,

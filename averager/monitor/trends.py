@@ -1,50 +1,56 @@
-"""The recent past, which the peer keeps so that a fresh page has something to plot."""
+"""The recent past of each run, which the peer keeps so that a fresh page has something to plot."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from averager.monitor.report import StatusReport
-from averager.text import printable
+from averager.monitor.report import RunReport, StatusReport
 
 KEPT_SECONDS = 1800.0
-_MOST_RUNS = 6  # as many as a plot has colours
+_MOST_GONE = 6  # runs that are remembered
 
-Readings = dict[str, dict[str, float | None]]  # by plot, and then by series
+Points = list[tuple[float, float]]  # (seconds from now, value), the oldest first
 
 
-@dataclass(frozen=True)
-class Series:
-    name: str
-    points: list[tuple[float, float]]  # (seconds ago, value), the oldest first
+@dataclass
+class _Past:
+    run: RunReport  # as last seen
+    seen_at: float
+    samples: deque[tuple[float, dict[str, float]]] = field(default_factory=deque)
 
 
 class Trends:
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, Readings]] = deque()
-        self._rounds: dict[str, int] = {}
+        self._pasts: dict[str, _Past] = {}
+        self._now = 0.0
 
     def record(self, report: StatusReport, now: float) -> None:
-        # A run that is only kept has nothing to plot, and must not take the place of one that trains.
-        runs = [(name, run) for name, run in report.runs.items() if run.trainers]
-        readings: Readings = {
-            "round_seconds": {name: r.last_round_seconds for name, r in runs if r.rounds != self._rounds.get(name)},
-            "samples_per_second": {name: run.samples_per_second for name, run in runs},
-            "members": {"trainers": len(report.trainers), "peers": len(report.peers)},
-        }
-        self._rounds = {name: run.rounds for name, run in runs}
-        self._samples.append((now, readings))
-        while self._samples[0][0] < now - KEPT_SECONDS:
-            self._samples.popleft()
+        self._now = now
+        for name, run in report.runs.items():
+            before = self._pasts[name].run.rounds if name in self._pasts else None
+            past = self._pasts.setdefault(name, _Past(run, now))
+            past.run, past.seen_at = run, now
+            readings = {"samples_per_second": run.samples_per_second, "trainers": len(run.trainers)}
+            if run.last_round_seconds is not None and run.rounds != before:
+                readings["round_seconds"] = run.last_round_seconds
+            past.samples.append((now, readings))
+        gone = sorted(self._pasts.keys() - report.runs.keys(), key=lambda name: -self._pasts[name].seen_at)
+        for place, name in enumerate(gone):
+            self._pasts[name].samples.append((now, {"samples_per_second": 0.0, "trainers": 0}))
+            if place >= _MOST_GONE or self._pasts[name].seen_at < now - KEPT_SECONDS:
+                del self._pasts[name]
+        for past in self._pasts.values():
+            while past.samples[0][0] < now - KEPT_SECONDS:
+                past.samples.popleft()
 
-    def plots(self) -> dict[str, list[Series]]:
-        latest_first = dict.fromkeys(run for _, past in reversed(self._samples) for run in past["samples_per_second"])
-        runs = sorted(list(latest_first)[:_MOST_RUNS])
-        return {
-            "round_seconds": [self._series("round_seconds", run) for run in runs],
-            "samples_per_second": [self._series("samples_per_second", run, default=0.0) for run in runs],
-            "members": [self._series("members", name) for name in ("trainers", "peers")],
-        }
+    def with_gone_runs(self, report: StatusReport) -> StatusReport:
+        """A run that took no steps is forgotten by its leader at once, and any run by a new one."""
+        gone = {name: self._as_ended(past) for name, past in self._pasts.items() if name not in report.runs}
+        return replace(report, ended_runs=gone | report.ended_runs)
 
-    def _series(self, plot: str, name: str, default: float | None = None) -> Series:
-        values = ((self._samples[-1][0] - at, readings[plot].get(name, default)) for at, readings in self._samples)
-        return Series(printable(name), [(round(age, 1), float(f"{v:.4g}")) for age, v in values if v is not None])
+    def points(self, run: str, reading: str) -> Points:
+        samples = self._pasts[run].samples if run in self._pasts else ()
+        return [(round(at - self._now, 1), float(f"{own[reading]:.4g}")) for at, own in samples if reading in own]
+
+    def _as_ended(self, past: _Past) -> RunReport:
+        idle_seconds = past.run.idle_seconds and past.run.idle_seconds + self._now - past.seen_at
+        return replace(past.run, stalled=False, idle_seconds=idle_seconds, trainers=[], lost=[], keepers=[])

@@ -4,6 +4,7 @@
 - A serial that was withdrawn is not offered again.
 """
 
+import secrets
 from collections.abc import Callable, Sequence
 
 from averager import errors, limits
@@ -13,6 +14,7 @@ from averager.peer.rounds import Outcome, Rounds
 from averager.peer.transfer import StateTransfer
 from averager.transport.pipes import Pipe
 from averager.wire import pb
+from averager.wire.features import LEASES
 from averager.wire.greetings import is_dialable
 
 LINGER_SECONDS = 5.0
@@ -102,18 +104,31 @@ class LocalAttachment:
         def status() -> pb.HeadStatus:
             return (self.is_attached and self._member.trainers[self.trainer.id].head_status) or pb.HeadStatus()
 
-        def is_last_one_left() -> bool:
-            node = self._driver.node
-            return node.leadership is None and bool(self._member.trainers[self.trainer.id].end_of_run(node.clock))
-
         if self.is_attached:
             with self._driver.input():
                 self._member.publish(self.trainer.id, training)
         if confirm:
-            await self._until(lambda: status().serial >= training.serial or is_last_one_left())
-            if self.is_attached and is_last_one_left():  # it is its own head, and its next offer will be refused
+            await self._until(lambda: status().serial >= training.serial or self._is_last_one_left())
+            if self.is_attached and self._is_last_one_left():  # it is its own head, and its next offer will be refused
                 return pb.HeadStatus(serial=training.serial, history_id=training.history.id)
         return status()
+
+    async def claim(self, claim: pb.Claim) -> pb.Lease:
+        """Waits for the leader's answer. It is empty if nobody can give one."""
+
+        def lease() -> pb.Lease | None:
+            return self._member.trainers[self.trainer.id].lease_for(claim) if self.is_attached else None
+
+        def is_in_vain() -> bool:
+            leadership = self._driver.node.leadership
+            return LEASES not in leadership.leader.features if leadership else self._is_last_one_left()
+
+        claim.serial = int.from_bytes(secrets.token_bytes(8))  # no count would outlast a server's restart
+        if self.is_attached:
+            with self._driver.input():
+                self._member.claim(self.trainer.id, claim)
+        await self._until(lambda: lease() is not None or is_in_vain())
+        return lease() or pb.Lease()
 
     async def take(self, request: pb.StateRequest) -> Pipe:
         return self._transfer.take(request)
@@ -146,6 +161,10 @@ class LocalAttachment:
     def _is_hosted(self) -> bool:
         hosted = self._member.trainers.get(self.trainer.id)
         return hosted is not None and hosted.info is self.trainer
+
+    def _is_last_one_left(self) -> bool:
+        node = self._driver.node
+        return node.leadership is None and bool(self._member.trainers[self.trainer.id].end_of_run(node.clock))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Waits for the leader's answer, for as long as one can come."""

@@ -3,6 +3,7 @@
 from averager.identity import invite_of, new_id
 from averager.peer.driver import Driver
 from averager.peer.transfer import StateTransfer
+from averager.swarm.state.chronicles import KnownChronicle
 from averager.transport.pipes import Pipe
 from averager.wire import pb
 from averager.wire.features import KEEPER
@@ -37,6 +38,13 @@ class KeeperAttachment:
         if hosted is None or hosted.info != keeper:
             with self._driver.input(batched=True) as node:
                 node.member.keep(keeper)
+
+    def chronicle_of(self, history: pb.History) -> KnownChronicle | None:
+        return self._node.chronicles.of(self.run, history)
+
+    def restore_chronicle(self, chronicle: pb.Chronicle) -> None:
+        if chronicle.history.origin:
+            self._node.chronicles.learn(chronicle)
 
     def take(self, request: pb.StateRequest) -> Pipe:
         return self._transfer.take(request)

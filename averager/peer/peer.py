@@ -137,7 +137,7 @@ class Peer:
             logger.warning("%s. After a restart only other peers will know of it. Set --state-dir.", problem)
 
     def _save_directive(self, effect: effects.SaveDirective) -> None:
-        if self._directive_files and (reason := self._directive_files.save(effect.run, effect.signed)):
+        if self._directive_files and (reason := self._directive_files.save(effect.signed)):
             logger.warning("The directive for run %r is not saved: %s. Set --state-dir.", effect.run, reason)
 
     async def _leave_on_expiry(self, credentials: Credentials) -> None:

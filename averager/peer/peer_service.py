@@ -84,7 +84,7 @@ class PeerService:
 
     def _save_directives(self, directives: Container[pb.SignedDirective]) -> str:
         """Likewise."""
-        for run, signed in self._driver.node.directives.signed_by_run.items():
-            if self._directive_files and signed in directives and (reason := self._directive_files.save(run, signed)):
+        for signed in self._driver.node.directives.signed():
+            if self._directive_files and signed in directives and (reason := self._directive_files.save(signed)):
                 return reason
         return ""

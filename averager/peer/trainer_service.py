@@ -128,6 +128,12 @@ class TrainerService:
         checks.check_training(request.training)
         await stream.send(await attachment.publish(request.training, confirm=request.confirm))
 
+    async def Draw(self, stream: Stream, caller: Caller) -> None:
+        request = await stream.expect(pb.TrainerClaim)
+        attachment = self._find(caller, request.trainer)
+        checks.check_claim(request.claim)
+        await stream.send(await attachment.claim(request.claim))
+
     async def NextWish(self, stream: Stream, caller: Caller) -> None:
         attachment = self._find(caller, (await stream.expect(pb.TrainerId)).trainer)
         request, pipe = await attachment.next_request()

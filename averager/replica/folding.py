@@ -20,6 +20,7 @@ from averager.replica.histories import ancestry_of, extended, history_as_tree, h
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.local_state import iterates_in
 from averager.replica.parts import parts_of
+from averager.replica.readings import Readings
 from averager.replica.replica import Tree
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
@@ -44,7 +45,7 @@ class Folding:
         self.history = history_from_tree(snapshot["history"])
         self.has_drifted = bool(snapshot.get("drifted"))
         self._snapshot, self._weights, recipe = snapshot, snapshot["weights"], snapshot["recipe"]
-        self._ancestry, self._rank = ancestry_of(snapshot), recipe["rank"]
+        self._ancestry, self._readings, self._rank = ancestry_of(snapshot), Readings.of(snapshot), recipe["rank"]
         self._buffers = Buffers(_StoredSlots(snapshot["buffers"], recipe["frozen"]))
         self._buffers.restore(snapshot["buffers"], snapshot["learned"])
         self._inner = None if snapshot["outer"] else _build_optimizers(snapshot)
@@ -78,14 +79,14 @@ class Folding:
                 compressor.expand(means, Payload({**places, **part}, exact))
                 yield part
 
-        self._update(metadata.settings, expand_in_parts)
+        self._update(metadata.settings, expand_in_parts, step.lr_scale)
         self.history = history_after(step.plan, self.history)
-        self._ancestry = extended(self._ancestry, self.history)
+        self._ancestry, self._readings = extended(self._ancestry, self.history), self._readings.after(step.plan.step)
 
     def snapshot(self) -> Tree:
         snapshot: Tree = self._snapshot | {"history": history_as_tree(self.history), "ancestry": self._ancestry}
         snapshot |= {"buffers": self._buffers.as_of_last_step, "learned": sorted(self._buffers.baseline.learned)}
-        snapshot["drifted"] = self.has_drifted
+        snapshot |= {"drifted": self.has_drifted, **self._readings.as_tree()}
         for iterate, weight in self._iterates:
             iterate.copy_(weight)
         if self._inner:
@@ -102,10 +103,10 @@ class Folding:
         rooms = zip(places.items(), torch.split(self._scratch.resize_(sum(lengths)), lengths), strict=True)
         return {name: room[: place.numel()].view(place.shape) for (name, place), room in rooms}
 
-    def _update(self, settings: Tree, parts: Callable[[], Iterator[Named]]) -> None:
+    def _update(self, settings: Tree, parts: Callable[[], Iterator[Named]], lr_scale: float) -> None:
         if self._inner is None:
             for part in parts():
-                take_outer_step(self._weights, self._snapshot["outer"], settings, part)
+                take_outer_step(self._weights, self._snapshot["outer"], settings, part, lr_scale)
             return
         self._inner.wrapped.set_hyperparameters(settings["groups"])
         factor = None
@@ -115,7 +116,8 @@ class Folding:
         for part in parts():
             if factor is not None:
                 scale(part.values(), factor)
-            self._inner.step(part)
+            with self._inner.wrapped.scaling_lr(lr_scale):
+                self._inner.step(part)
 
 
 class _StoredSlots(Slots):

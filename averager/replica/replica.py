@@ -21,6 +21,7 @@ from averager.replica.documents import Document, plain_copy, plain_part
 from averager.replica.drift import DriftDetector
 from averager.replica.histories import ancestry_of, extended, history_as_tree, history_from_tree
 from averager.replica.inner import InnerOptimizer
+from averager.replica.readings import Readings
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
 from averager.replica.weights import Weights
@@ -45,7 +46,7 @@ class Replica(abc.ABC):
     def __init__(self, weights: Weights, buffers: Buffers, inner: InnerOptimizer) -> None:
         self.weights, self.buffers, self.inner = weights, buffers, inner
         self.outer_state: dict[str, torch.Tensor] = {}  # any further tensors, one for each weight
-        self.history, self.ancestry = pb.History(), ""
+        self.history, self.ancestry, self.readings = pb.History(), "", Readings()
         self.is_disowned = False
         self.restoration = object()  # a new one whenever a snapshot replaces everything
         self.watches_drift = True  # off while nobody could send better weights
@@ -57,7 +58,7 @@ class Replica(abc.ABC):
         return self.weights.values
 
     @abc.abstractmethod
-    def _update(self, settings: Tree, means: Named) -> None:
+    def _update(self, settings: Tree, means: Named, lr_scale: float) -> None:
         """Moves the shared weights by the means, which it may overwrite."""
 
     def start_history(self) -> None:
@@ -77,9 +78,10 @@ class Replica(abc.ABC):
         gap = distance(metadata.sketch, own_sketch or sketch(self.shared_weights.values())) if metadata.sketch else 0.0
         self._require_same_step_effects(metadata)
         self.buffers.apply(mean.exact, unused, metadata.counters)
-        self._update(metadata.settings, {name: tensor for name, tensor in mean.tensors.items() if name not in unused})
+        used = {name: tensor for name, tensor in mean.tensors.items() if name not in unused}
+        self._update(metadata.settings, used, step.lr_scale)
         self.history = history_after(step.plan, self.history)
-        self.ancestry = extended(self.ancestry, self.history)
+        self.ancestry, self.readings = extended(self.ancestry, self.history), self.readings.after(step.plan.step)
         is_comparable = self.watches_drift and metadata.sketch and math.isfinite(metadata.sketch[0])
         if not (is_comparable and self._drift.observe(gap)):
             return True
@@ -106,6 +108,7 @@ class Replica(abc.ABC):
             "outer": plain_copy(self.outer_state),
             "learned": sorted(self.buffers.baseline.learned),
             "inner": self.inner.snapshot(),
+            **self.readings.as_tree(),
         }
 
     def check(self, snapshot: Mapping[str, Any]) -> pb.History:
@@ -117,6 +120,7 @@ class Replica(abc.ABC):
         self.buffers.check(snapshot["buffers"], snapshot.get("learned", ()))
         self.inner.check(snapshot["inner"])
         ancestry_of(snapshot)
+        Readings.of(snapshot)
         return history_from_tree(snapshot["history"])
 
     def restore(self, snapshot: Mapping[str, Any], *, keep_inner: bool = False) -> None:
@@ -130,7 +134,7 @@ class Replica(abc.ABC):
         self.buffers.restore(snapshot["buffers"], snapshot.get("learned", ()))
         self.inner.enter_train_mode()  # the first release saved whichever mode it was in
         self.history, self.ancestry, self.is_disowned = history, ancestry_of(snapshot), False
-        self.restoration = object()
+        self.readings, self.restoration = Readings.of(snapshot), object()
 
     def step_effects(self) -> list[float] | None:
         """A sketch of the buffers that the optimizer or its hooks changed in the last step, if that is known."""

@@ -28,6 +28,10 @@ class CommittedStep:
     def metadata(self) -> StepMetadata:
         return StepMetadata.decode(self.plan.step.note)
 
+    @property
+    def lr_scale(self) -> float:
+        return self.plan.step.lr_scale or 1.0
+
     def as_tree(self) -> dict[str, Any]:
         *earlier, last = ([list(chunk) for chunk in mean] for mean in self.means)
         return {"plan": self.plan.SerializeToString(), _EARLIER: earlier[0] if earlier else [], "last": last}

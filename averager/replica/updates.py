@@ -35,13 +35,14 @@ class GradientReplica(Replica):
         super().restore(snapshot, keep_inner=keep_inner)
         self.inner.schedule.advance_to(self.history.step)  # a keeper has no scheduler, and leaves that step to do
 
-    def _update(self, settings: Tree, means: Named) -> None:
+    def _update(self, settings: Tree, means: Named, lr_scale: float) -> None:
         if settings["max_grad_norm"] is not None:
             scale(
                 means.values(), clipping_factor(list(map(norm_for_clipping, means.values())), settings["max_grad_norm"])
             )
         self.inner.wrapped.set_hyperparameters(settings["groups"])
         with ExitStack() as guards:
+            guards.enter_context(self.inner.wrapped.scaling_lr(lr_scale))
             if self.inner.wrapped.runs_foreign_code:
                 guards.enter_context(self.buffers.keeping_changes())
                 guards.enter_context(seeded(self.history.step, self.weights.device))
@@ -63,15 +64,15 @@ class DilocoReplica(Replica):
     def shared_weights(self) -> dict[str, torch.Tensor]:
         return self._anchor
 
-    def _update(self, settings: Tree, means: Named) -> None:
-        take_outer_step(self._anchor, self.outer_state, settings, means)
+    def _update(self, settings: Tree, means: Named, lr_scale: float) -> None:
+        take_outer_step(self._anchor, self.outer_state, settings, means, lr_scale)
 
 
-def take_outer_step(weights: Named, momenta: Named, settings: Tree, changes: Named) -> None:
+def take_outer_step(weights: Named, momenta: Named, settings: Tree, changes: Named, lr_scale: float) -> None:
     """It overwrites the changes."""
     for name, change in changes.items():
         momentum = momenta[name].mul_(settings["momentum"]).add_(change)
-        weights[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"])
+        weights[name].sub_(change.add_(momentum, alpha=settings["momentum"]), alpha=settings["lr"] * lr_scale)
 
 
 def clipping_factor(norms: list[torch.Tensor], max_norm: float) -> torch.Tensor:

@@ -4,13 +4,17 @@ from averager.errors import AuthError, ConfigError
 from averager.identity import INVITE_PREFIX, is_invite
 from averager.security.authority import Authority
 from averager.security.credentials import Credentials
-from averager.security.invites import read_invite
+from averager.security.invites import Directions, read_directions, read_invite
 from averager.text import sentence
 
 
 def invite_in(secret: str | None) -> str:
     """The invite's name, or nothing for any other secret."""
     return _valid_invite(secret).invite if secret and is_invite(secret) else ""
+
+
+def directions_in(secret: str | None) -> Directions:
+    return read_directions(_token_in(secret)) if secret and is_invite(secret) else Directions()
 
 
 def credentials_for(secret: str | None, own_id: str) -> Credentials | None:
@@ -28,7 +32,11 @@ def authority_of(secret: str | None, action: str) -> Authority:
 
 
 def _valid_invite(token: str) -> Credentials:
-    credentials = read_invite(token[max(token.find(INVITE_PREFIX), 0) :].rstrip("\"'`"))
+    credentials = read_invite(_token_in(token))
     if reason := credentials.why_expired():
         raise AuthError(sentence(reason))
     return credentials
+
+
+def _token_in(text: str) -> str:
+    return text[max(text.find(INVITE_PREFIX), 0) :].rstrip("\"'`")

@@ -1,4 +1,4 @@
-"""The directives that a standalone peer keeps across restarts: a file for each run."""
+"""The directives that a standalone peer keeps across restarts: a file for each run and kind."""
 
 import json
 from pathlib import Path
@@ -16,12 +16,13 @@ class DirectiveFiles:
     def __init__(self, state_dir: Path, credentials: Credentials | None) -> None:
         self._credentials = credentials
         self._folder = state_dir / "directives" / (credentials.swarm_id if credentials else "no-secret")
-        self._saved: dict[str, pb.SignedDirective] = {}
+        self._saved: dict[str, pb.SignedDirective] = {}  # by the name of the file
 
     def load(self) -> list[pb.SignedDirective]:
-        """An unreadable file is an error, since skipping it would undo a reset or a rollback."""
+        """An unreadable file is an error, since skipping it would undo what the organiser has decided."""
         try:
-            self._saved = dict(self._read(path) for path in sorted(self._folder.iterdir()) if path.suffix == ".json")
+            paths = sorted(path for path in self._folder.iterdir() if path.suffix == ".json")
+            self._saved = {path.name: self._read(path) for path in paths}
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
@@ -29,30 +30,35 @@ class DirectiveFiles:
             raise ConfigError(f"Cannot read {error.filename}: {error.strerror}. {advice}") from None
         return list(self._saved.values())
 
-    def save(self, run: str, signed: pb.SignedDirective) -> str:
+    def save(self, signed: pb.SignedDirective) -> str:
         """Returns why it could not be saved, or nothing."""
         content = {"version": _VERSION, "directive": signed.directive.hex(), "signature": signed.signature.hex()}
+        name = _file_name_of(signed)
         try:
-            if self._saved.get(run) != signed:
+            if self._saved.get(name) != signed:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                with writing_whole(self._folder / f"{file_name_for(run)}.json") as draft:
+                with writing_whole(self._folder / name) as draft:
                     draft.write_text(json.dumps(content))
         except OSError as error:
             return f"cannot write to {self._folder} ({error.strerror})"
-        self._saved[run] = signed
+        self._saved[name] = signed
         return ""
 
-    def _read(self, path: Path) -> tuple[str, pb.SignedDirective]:
+    def _read(self, path: Path) -> pb.SignedDirective:
         try:
             content = json.loads(path.read_bytes())
             if content["version"] != _VERSION:
                 raise ConfigError(f"{path} has version {content['version']!r}, and this release reads {_VERSION}.")
             signed = pb.SignedDirective(**{part: bytes.fromhex(content[part]) for part in ("directive", "signature")})
-            run = read_directive(signed).run
-            if path.stem == file_name_for(run) and (not self._credentials or self._credentials.is_genuine(signed)):
-                return run, signed
+            if path.name == _file_name_of(signed) and (not self._credentials or self._credentials.is_genuine(signed)):
+                return signed
         except ConfigError:
             raise
         except (ValueError, TypeError, KeyError, ProtocolError):
             pass
-        raise ConfigError(f"{path} is damaged. Delete it and start this peer. If the run was reset, reset it again.")
+        raise ConfigError(f"{path} is damaged. Delete it and start this peer. Then repeat the last `averager run`.")
+
+
+def _file_name_of(signed: pb.SignedDirective) -> str:
+    directive = read_directive(signed)
+    return f"{file_name_for(directive.run)}{'.controls' if directive.HasField('controls') else ''}.json"

@@ -46,6 +46,7 @@ class Record:
     is_outer: bool = False  # of a snapshot: whether its steps are DiLoCo's
     saved_at: float = 0.0
     bounds: Sequence[int] = ()  # where each document after the label starts, and where the last one ends
+    is_scaled: bool = False  # of a step: whether the organiser has scaled its learning rate
 
     @property
     def size_bytes(self) -> int:
@@ -73,7 +74,8 @@ class Record:
                 raise ValueError(f"it has {size:,} of its {bounds[-1]:,} bytes")
             parent, lineage = bytes.fromhex(label["parent"]), bytes.fromhex(label["lineage"])
             history = history_from_tree(label["history"])
-            return cls(path, history, parent, lineage, label["foldable"], label["outer"], label["saved_at"], bounds)
+            record = cls(path, history, parent, lineage, label["foldable"], label["outer"], label["saved_at"], bounds)
+            return replace(record, is_scaled="scaled" in label)
 
     def write(self, trees: Sequence[Any]) -> Self:
         documents, saved_at = list(map(Document, trees)), time.time()
@@ -82,6 +84,7 @@ class Record:
             {"format": FORMAT, "version": VERSION, "history": history_as_tree(self.history)}
             | {"parent": self.parent.hex(), "lineage": self.lineage.hex(), "foldable": self.is_foldable}
             | {"outer": self.is_outer, "saved_at": saved_at, "sizes": sizes}
+            | ({"scaled": True} if self.is_scaled else {})
         )
         with writing_whole(self.path) as draft, draft.open("wb") as file:
             for document in label, *documents:

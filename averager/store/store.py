@@ -62,8 +62,8 @@ class Store:
     def add_step(self, step: CommittedStep, *, is_fetched: bool = False) -> None:
         """It need not follow from the head: the steps or the snapshot before it may come later."""
         history, parent = history_after(step.plan, self.contents.head), step.plan.step.history.id
-        record = Record.named(self.folder, history, parent=parent).write([{"step": step.as_tree()}])
-        self._add(record, may_be_outdated=not is_fetched)
+        record = Record.named(self.folder, history, parent=parent, is_scaled=step.lr_scale != 1)
+        self._add(record.write([{"step": step.as_tree()}]), may_be_outdated=not is_fetched)
 
     def enter_era(self, era: int) -> None:
         """The head counts as of this era, until the store is closed."""

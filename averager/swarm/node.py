@@ -23,7 +23,7 @@ from averager.swarm.membership.joining import Joining
 from averager.swarm.roles.follower import Follower
 from averager.swarm.roles.leader import Leader
 from averager.swarm.roles.seeker import Follow, Lead, Seeker
-from averager.swarm.state import Clock, Directives, KnownPeers, Ledger, NodeState, Outbox, Revocations
+from averager.swarm.state import Chronicles, Clock, Directives, KnownPeers, Ledger, NodeState, Outbox, Revocations
 from averager.text import sentence
 from averager.wire import pb
 from averager.wire.checks import check_greeting
@@ -43,8 +43,10 @@ class Node:
         self.outbox = Outbox(self.clock)
         self.peers = KnownPeers(me, self.clock, self.outbox)
         self.revocations, self.ledger = Revocations(self.outbox, is_genuine), Ledger()
-        self.directives = Directives(self.outbox, is_genuine)
-        self._state = NodeState(self.clock, self.outbox, self.peers, self.revocations, self.ledger, self.directives)
+        self.directives, self.chronicles = Directives(self.outbox, is_genuine), Chronicles(self.clock)
+        self._state = NodeState(
+            self.clock, self.outbox, self.peers, self.revocations, self.ledger, self.directives, self.chronicles
+        )
         self.member = Member(self._state)
         self.exclusion: pb.Refusal | None = None  # why it is out of the swarm for good
         self._contacts = Contacts(self._state, self._greeting_for)
@@ -246,7 +248,7 @@ class Node:
             self._last_followed = choice.leader.id
             self.role = Follower(self._state, self.member, self._dialled_streams, choice)
         elif isinstance(choice, Lead):
-            self.role = Leader(self._state, self._contacts, self.member, choice.gone)
+            self.role = Leader(self._state, self._contacts, self._joining, self.member, choice.gone)
             self.outbox.log(f"Leading, in term {self.peers.term}")
 
     def _seek(self, *, gone: str = "", hint: str = "") -> None:

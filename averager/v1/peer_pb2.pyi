@@ -4,6 +4,7 @@ isort:skip_file
 The service that peers call on each other."""
 import averager.v1.swarm_pb2
 import averager.v1.tensor_pb2
+import averager.v1.training_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
@@ -102,6 +103,8 @@ class TrainerStatus(google.protobuf.message.Message):
     CLIPPED_ROUNDS_FIELD_NUMBER: builtins.int
     CLIPPED_FIELD_NUMBER: builtins.int
     AT_HEAD_FIELD_NUMBER: builtins.int
+    RECENTLY_AWAITED_SECONDS_FIELD_NUMBER: builtins.int
+    IS_IDLE_FIELD_NUMBER: builtins.int
     @property
     def trainer(self) -> averager.v1.swarm_pb2.Trainer:
         """As reported."""
@@ -118,6 +121,10 @@ class TrainerStatus(google.protobuf.message.Message):
     """Whether the latest of the run's largest rounds was one of them."""
     at_head: builtins.bool
     """Whether its optimizer has the run's head."""
+    recently_awaited_seconds: builtins.float
+    """Like `awaited_seconds`, but it fades."""
+    is_idle: builtins.bool
+    """No round has counted it for much longer than rounds usually take."""
     def __init__(
         self,
         *,
@@ -128,9 +135,12 @@ class TrainerStatus(google.protobuf.message.Message):
         clipped_rounds: builtins.int = ...,
         clipped: builtins.bool = ...,
         at_head: builtins.bool = ...,
+        recently_awaited_seconds: builtins.float | None = ...,
+        is_idle: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["trainer", b"trainer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["at_head", b"at_head", "awaited_seconds", b"awaited_seconds", "clipped", b"clipped", "clipped_rounds", b"clipped_rounds", "peer", b"peer", "trainer", b"trainer", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_recently_awaited_seconds", b"_recently_awaited_seconds", "recently_awaited_seconds", b"recently_awaited_seconds", "trainer", b"trainer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_recently_awaited_seconds", b"_recently_awaited_seconds", "at_head", b"at_head", "awaited_seconds", b"awaited_seconds", "clipped", b"clipped", "clipped_rounds", b"clipped_rounds", "is_idle", b"is_idle", "peer", b"peer", "recently_awaited_seconds", b"recently_awaited_seconds", "trainer", b"trainer", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_recently_awaited_seconds", b"_recently_awaited_seconds"]) -> typing_extensions.Literal["recently_awaited_seconds"] | None: ...
 
 global___TrainerStatus = TrainerStatus
 
@@ -172,6 +182,12 @@ class RunStatus(google.protobuf.message.Message):
     MIN_TRAINERS_FIELD_NUMBER: builtins.int
     ROUNDS_FIELD_NUMBER: builtins.int
     LAST_ROUND_SECONDS_FIELD_NUMBER: builtins.int
+    HEAD_FIELD_NUMBER: builtins.int
+    CHRONICLE_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    IS_OVERDUE_FIELD_NUMBER: builtins.int
+    IS_BUSY_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The run."""
     min_trainers: builtins.int
@@ -180,6 +196,21 @@ class RunStatus(google.protobuf.message.Message):
     """Committed rounds, of every key."""
     last_round_seconds: builtins.float
     """From the last round's first plan to its commit."""
+    @property
+    def head(self) -> averager.v1.training_pb2.History:
+        """As far as the run has come."""
+    @property
+    def chronicle(self) -> averager.v1.training_pb2.Chronicle:
+        """The head's, if there is room for it."""
+    idle_seconds: builtins.float
+    """Since its last step or, if it takes none, its last round."""
+    is_overdue: builtins.bool
+    """That is much longer than usual, and not for a pause or a lack of trainers."""
+    is_busy: builtins.bool
+    """An attempt is open, or its verdict is on the way."""
+    @property
+    def lost(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LostTrainer]:
+        """Oldest first."""
     def __init__(
         self,
         *,
@@ -187,10 +218,40 @@ class RunStatus(google.protobuf.message.Message):
         min_trainers: builtins.int = ...,
         rounds: builtins.int = ...,
         last_round_seconds: builtins.float = ...,
+        head: averager.v1.training_pb2.History | None = ...,
+        chronicle: averager.v1.training_pb2.Chronicle | None = ...,
+        idle_seconds: builtins.float | None = ...,
+        is_overdue: builtins.bool = ...,
+        is_busy: builtins.bool = ...,
+        lost: collections.abc.Iterable[global___LostTrainer] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["last_round_seconds", b"last_round_seconds", "min_trainers", b"min_trainers", "name", b"name", "rounds", b"rounds"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_idle_seconds", b"_idle_seconds", "chronicle", b"chronicle", "head", b"head", "idle_seconds", b"idle_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_idle_seconds", b"_idle_seconds", "chronicle", b"chronicle", "head", b"head", "idle_seconds", b"idle_seconds", "is_busy", b"is_busy", "is_overdue", b"is_overdue", "last_round_seconds", b"last_round_seconds", "lost", b"lost", "min_trainers", b"min_trainers", "name", b"name", "rounds", b"rounds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_idle_seconds", b"_idle_seconds"]) -> typing_extensions.Literal["idle_seconds"] | None: ...
 
 global___RunStatus = RunStatus
+
+@typing_extensions.final
+class LostTrainer(google.protobuf.message.Message):
+    """A trainer that has lately gone without leaving, and is not back."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name."""
+    age_seconds: builtins.float
+    """How long ago."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["age_seconds", b"age_seconds", "name", b"name"]) -> None: ...
+
+global___LostTrainer = LostTrainer
 
 @typing_extensions.final
 class PeerStatus(google.protobuf.message.Message):
@@ -258,6 +319,7 @@ class Status(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     ASKED_FIELD_NUMBER: builtins.int
     KEEPERS_FIELD_NUMBER: builtins.int
+    ENDED_RUNS_FIELD_NUMBER: builtins.int
     @property
     def roster(self) -> averager.v1.swarm_pb2.Roster:
         """Without a leadership while the peer has no leader."""
@@ -281,6 +343,9 @@ class Status(google.protobuf.message.Message):
     @property
     def keepers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeeperStatus]:
         """Of every run; only the peer's own while it has no leader."""
+    @property
+    def ended_runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunStatus]:
+        """Those that have lately taken a step, and have no trainer or keeper left."""
     def __init__(
         self,
         *,
@@ -292,8 +357,9 @@ class Status(google.protobuf.message.Message):
         failures: collections.abc.Iterable[global___Failure] | None = ...,
         asked: builtins.str = ...,
         keepers: collections.abc.Iterable[global___KeeperStatus] | None = ...,
+        ended_runs: collections.abc.Iterable[global___RunStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["roster", b"roster"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["asked", b"asked", "failures", b"failures", "keepers", b"keepers", "peers", b"peers", "roster", b"roster", "runs", b"runs", "trainers", b"trainers", "troubles", b"troubles"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["asked", b"asked", "ended_runs", b"ended_runs", "failures", b"failures", "keepers", b"keepers", "peers", b"peers", "roster", b"roster", "runs", b"runs", "trainers", b"trainers", "troubles", b"troubles"]) -> None: ...
 
 global___Status = Status

@@ -325,7 +325,7 @@ class Greeting(google.protobuf.message.Message):
     """In an answer to a caller that is no peer: why the sender could not save the request's revocations or directives."""
     @property
     def directives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.SignedDirective]:
-        """The latest that the sender knows for each run."""
+        """The latest of each kind that the sender knows for each run."""
     def __init__(
         self,
         *,
@@ -377,7 +377,7 @@ class Activity(google.protobuf.message.Message):
     encoded_bytes: builtins.int
     """Total size of its contributions in its codec."""
     fp32_bytes: builtins.int
-    """Total size that they would have as dense float32."""
+    """Total size that they would have in the codec fp32."""
     communication_seconds: builtins.float
     """Total time inside rounds, waiting included."""
     compute_seconds: builtins.float
@@ -426,6 +426,7 @@ class Trainer(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    CLAIMS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Formed as a peer's is."""
     run: builtins.str
@@ -453,6 +454,9 @@ class Trainer(google.protobuf.message.Message):
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in PeerInfo."""
+    @property
+    def claims(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.Claim]:
+        """Its last one for each dataset."""
     def __init__(
         self,
         *,
@@ -468,9 +472,10 @@ class Trainer(google.protobuf.message.Message):
         activity: global___Activity | None = ...,
         training: averager.v1.training_pb2.Training | None = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
+        claims: collections.abc.Iterable[averager.v1.training_pb2.Claim] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["activity", b"activity", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["activity", b"activity", "deserted_by", b"deserted_by", "features", b"features", "id", b"id", "leaving", b"leaving", "min_trainers", b"min_trainers", "name", b"name", "patience_seconds", b"patience_seconds", "paused", b"paused", "run", b"run", "seniority", b"seniority", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["activity", b"activity", "claims", b"claims", "deserted_by", b"deserted_by", "features", b"features", "id", b"id", "leaving", b"leaving", "min_trainers", b"min_trainers", "name", b"name", "patience_seconds", b"patience_seconds", "paused", b"paused", "run", b"run", "seniority", b"seniority", "training", b"training"]) -> None: ...
 
 global___Trainer = Trainer
 
@@ -1048,6 +1053,7 @@ class Hello(google.protobuf.message.Message):
     WANTS_TUNNEL_FIELD_NUMBER: builtins.int
     CARRIER_FIELD_NUMBER: builtins.int
     FURTHEST_FIELD_NUMBER: builtins.int
+    CHRONICLES_FIELD_NUMBER: builtins.int
     @property
     def peer(self) -> global___PeerInfo:
         """The follower."""
@@ -1069,6 +1075,9 @@ class Hello(google.protobuf.message.Message):
     @property
     def furthest(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.Furthest]:
         """For the runs that it has seen."""
+    @property
+    def chronicles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.Chronicle]:
+        """Likewise, as far as there is room."""
     def __init__(
         self,
         *,
@@ -1080,9 +1089,10 @@ class Hello(google.protobuf.message.Message):
         wants_tunnel: builtins.bool = ...,
         carrier: builtins.str = ...,
         furthest: collections.abc.Iterable[averager.v1.training_pb2.Furthest] | None = ...,
+        chronicles: collections.abc.Iterable[averager.v1.training_pb2.Chronicle] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["peer", b"peer", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["carrier", b"carrier", "furthest", b"furthest", "ledger", b"ledger", "peer", b"peer", "plans", b"plans", "report", b"report", "term", b"term", "wants_tunnel", b"wants_tunnel"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["carrier", b"carrier", "chronicles", b"chronicles", "furthest", b"furthest", "ledger", b"ledger", "peer", b"peer", "plans", b"plans", "report", b"report", "term", b"term", "wants_tunnel", b"wants_tunnel"]) -> None: ...
 
 global___Hello = Hello
 
@@ -1173,7 +1183,7 @@ class Roster(google.protobuf.message.Message):
         """All that the leader knows."""
     @property
     def directives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.SignedDirective]:
-        """The latest that the leader knows for each run."""
+        """The latest of each kind that the leader knows for each run."""
     def __init__(
         self,
         *,
@@ -1225,6 +1235,7 @@ class Standing(google.protobuf.message.Message):
     DESERTED_BY_FIELD_NUMBER: builtins.int
     RELEASED_FIELD_NUMBER: builtins.int
     TALLY_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's id."""
     name: builtins.str
@@ -1238,6 +1249,9 @@ class Standing(google.protobuf.message.Message):
     @property
     def tally(self) -> averager.v1.training_pb2.Tally:
         """Its optimizer's head status, if it has an optimizer."""
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[averager.v1.training_pb2.Lease]:
+        """For its claims."""
     def __init__(
         self,
         *,
@@ -1247,9 +1261,10 @@ class Standing(google.protobuf.message.Message):
         deserted_by: builtins.str = ...,
         released: builtins.bool = ...,
         tally: averager.v1.training_pb2.Tally | None = ...,
+        leases: collections.abc.Iterable[averager.v1.training_pb2.Lease] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["tally", b"tally"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["deserted_by", b"deserted_by", "name", b"name", "released", b"released", "seniority", b"seniority", "tally", b"tally", "trainer", b"trainer"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["deserted_by", b"deserted_by", "leases", b"leases", "name", b"name", "released", b"released", "seniority", b"seniority", "tally", b"tally", "trainer", b"trainer"]) -> None: ...
 
 global___Standing = Standing
 
@@ -1371,6 +1386,7 @@ class Order(google.protobuf.message.Message):
     REJECTION_FIELD_NUMBER: builtins.int
     ROSTER_CHANGE_FIELD_NUMBER: builtins.int
     PLAN_CHANGE_FIELD_NUMBER: builtins.int
+    CHRONICLE_FIELD_NUMBER: builtins.int
     @property
     def roster(self) -> global___Roster:
         """First, and on every change."""
@@ -1411,6 +1427,9 @@ class Order(google.protobuf.message.Message):
     @property
     def plan_change(self) -> global___PlanChange:
         """In place of `plan`. Likewise."""
+    @property
+    def chronicle(self) -> averager.v1.training_pb2.Chronicle:
+        """To a peer that hosts a run's head, and has not seen all its steps."""
     def __init__(
         self,
         *,
@@ -1428,9 +1447,10 @@ class Order(google.protobuf.message.Message):
         rejection: builtins.str = ...,
         roster_change: global___RosterChange | None = ...,
         plan_change: global___PlanChange | None = ...,
+        chronicle: averager.v1.training_pb2.Chronicle | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "plan_change", b"plan_change", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "roster_change", b"roster_change", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "plan_change", b"plan_change", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "roster_change", b"roster_change", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish", "rejection", "roster_change", "plan_change"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["chronicle", b"chronicle", "describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "plan_change", b"plan_change", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "roster_change", b"roster_change", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["chronicle", b"chronicle", "describe", b"describe", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "plan", b"plan", "plan_change", b"plan_change", "redirect", b"redirect", "refusal", b"refusal", "rejection", b"rejection", "roster", b"roster", "roster_change", b"roster_change", "standing", b"standing", "verdict", b"verdict", "waiting", b"waiting", "wish", b"wish"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["kind", b"kind"]) -> typing_extensions.Literal["roster", "heartbeat", "standing", "plan", "verdict", "refusal", "waiting", "describe", "redirect", "farewell", "wish", "rejection", "roster_change", "plan_change", "chronicle"] | None: ...
 
 global___Order = Order

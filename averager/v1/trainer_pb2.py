@@ -16,7 +16,7 @@ from averager.v1 import tensor_pb2 as averager_dot_v1_dot_tensor__pb2
 from averager.v1 import training_pb2 as averager_dot_v1_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x61verager/v1/trainer.proto\x12\x0b\x61verager.v1\x1a\x17\x61verager/v1/swarm.proto\x1a\x18\x61verager/v1/tensor.proto\x1a\x1a\x61verager/v1/training.proto\"X\n\x0bPublication\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\'\n\x08training\x18\x02 \x01(\x0b\x32\x15.averager.v1.Training\x12\x0f\n\x07\x63onfirm\x18\x03 \x01(\x08\"W\n\x08Presence\x12%\n\x07trainer\x18\x01 \x01(\x0b\x32\x14.averager.v1.Trainer\x12$\n\x06ledger\x18\x02 \x03(\x0b\x32\x14.averager.v1.Counted\"\x82\x01\n\x08\x41ttached\x12%\n\x07trainer\x18\x01 \x01(\x0b\x32\x14.averager.v1.Trainer\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12%\n\x07waiting\x18\x03 \x03(\x0b\x32\x14.averager.v1.Waiting\x12\x17\n\x0fsilence_seconds\x18\x04 \x01(\x01\"\x8d\x01\n\nSubmission\x12#\n\x05offer\x18\x01 \x01(\x0b\x32\x12.averager.v1.OfferH\x00\x12-\n\x08manifest\x18\x02 \x01(\x0b\x32\x19.averager.v1.ManifestPageH\x00\x12#\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x12.averager.v1.ChunkH\x00\x42\x06\n\x04kind\"\xb1\x01\n\x06\x41nswer\x12\'\n\x07refusal\x18\x01 \x01(\x0b\x32\x14.averager.v1.RefusalH\x00\x12&\n\tcommitted\x18\x02 \x01(\x0b\x32\x11.averager.v1.PlanH\x00\x12#\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x12.averager.v1.ChunkH\x00\x12)\n\x07welcome\x18\x04 \x01(\x0b\x32\x16.averager.v1.HeartbeatH\x00\x42\x06\n\x04kind\"\x1c\n\tTrainerId\x12\x0f\n\x07trainer\x18\x01 \x01(\t\">\n\x0e\x43ontributionId\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\x04\"3\n\nWithdrawal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x15\n\rmaybe_counted\x18\x02 \x01(\x08\"\x1d\n\nSettlement\x12\x0f\n\x07\x63ounted\x18\x01 \x01(\x08\x32\xff\x03\n\x0eTrainerService\x12:\n\x06\x41ttach\x12\x15.averager.v1.Presence\x1a\x15.averager.v1.Attached(\x01\x30\x01\x12>\n\nContribute\x12\x17.averager.v1.Submission\x1a\x13.averager.v1.Answer(\x01\x30\x01\x12\x42\n\x0b\x41\x63knowledge\x12\x1b.averager.v1.ContributionId\x1a\x16.averager.v1.Heartbeat\x12@\n\x08Withdraw\x12\x1b.averager.v1.ContributionId\x1a\x17.averager.v1.Withdrawal\x12>\n\x06Settle\x12\x1b.averager.v1.ContributionId\x1a\x17.averager.v1.Settlement\x12;\n\x04Skip\x12\x1b.averager.v1.ContributionId\x1a\x16.averager.v1.Heartbeat\x12\x37\n\x07Publish\x12\x18.averager.v1.Publication\x1a\x12.averager.v1.Tally\x12\x35\n\x08NextWish\x12\x16.averager.v1.TrainerId\x1a\x11.averager.v1.Wishb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x61verager/v1/trainer.proto\x12\x0b\x61verager.v1\x1a\x17\x61verager/v1/swarm.proto\x1a\x18\x61verager/v1/tensor.proto\x1a\x1a\x61verager/v1/training.proto\"X\n\x0bPublication\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\'\n\x08training\x18\x02 \x01(\x0b\x32\x15.averager.v1.Training\x12\x0f\n\x07\x63onfirm\x18\x03 \x01(\x08\"B\n\x0cTrainerClaim\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12!\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x12.averager.v1.Claim\"W\n\x08Presence\x12%\n\x07trainer\x18\x01 \x01(\x0b\x32\x14.averager.v1.Trainer\x12$\n\x06ledger\x18\x02 \x03(\x0b\x32\x14.averager.v1.Counted\"\x82\x01\n\x08\x41ttached\x12%\n\x07trainer\x18\x01 \x01(\x0b\x32\x14.averager.v1.Trainer\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12%\n\x07waiting\x18\x03 \x03(\x0b\x32\x14.averager.v1.Waiting\x12\x17\n\x0fsilence_seconds\x18\x04 \x01(\x01\"\x8d\x01\n\nSubmission\x12#\n\x05offer\x18\x01 \x01(\x0b\x32\x12.averager.v1.OfferH\x00\x12-\n\x08manifest\x18\x02 \x01(\x0b\x32\x19.averager.v1.ManifestPageH\x00\x12#\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x12.averager.v1.ChunkH\x00\x42\x06\n\x04kind\"\xb1\x01\n\x06\x41nswer\x12\'\n\x07refusal\x18\x01 \x01(\x0b\x32\x14.averager.v1.RefusalH\x00\x12&\n\tcommitted\x18\x02 \x01(\x0b\x32\x11.averager.v1.PlanH\x00\x12#\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x12.averager.v1.ChunkH\x00\x12)\n\x07welcome\x18\x04 \x01(\x0b\x32\x16.averager.v1.HeartbeatH\x00\x42\x06\n\x04kind\"\x1c\n\tTrainerId\x12\x0f\n\x07trainer\x18\x01 \x01(\t\">\n\x0e\x43ontributionId\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\x04\"3\n\nWithdrawal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x15\n\rmaybe_counted\x18\x02 \x01(\x08\"\x1d\n\nSettlement\x12\x0f\n\x07\x63ounted\x18\x01 \x01(\x08\x32\xb6\x04\n\x0eTrainerService\x12:\n\x06\x41ttach\x12\x15.averager.v1.Presence\x1a\x15.averager.v1.Attached(\x01\x30\x01\x12>\n\nContribute\x12\x17.averager.v1.Submission\x1a\x13.averager.v1.Answer(\x01\x30\x01\x12\x42\n\x0b\x41\x63knowledge\x12\x1b.averager.v1.ContributionId\x1a\x16.averager.v1.Heartbeat\x12@\n\x08Withdraw\x12\x1b.averager.v1.ContributionId\x1a\x17.averager.v1.Withdrawal\x12>\n\x06Settle\x12\x1b.averager.v1.ContributionId\x1a\x17.averager.v1.Settlement\x12;\n\x04Skip\x12\x1b.averager.v1.ContributionId\x1a\x16.averager.v1.Heartbeat\x12\x37\n\x07Publish\x12\x18.averager.v1.Publication\x1a\x12.averager.v1.Tally\x12\x35\n\x04\x44raw\x12\x19.averager.v1.TrainerClaim\x1a\x12.averager.v1.Lease\x12\x35\n\x08NextWish\x12\x16.averager.v1.TrainerId\x1a\x11.averager.v1.Wishb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'averager.v1.trainer_pb2', globals())
@@ -25,22 +25,24 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _PUBLICATION._serialized_start=121
   _PUBLICATION._serialized_end=209
-  _PRESENCE._serialized_start=211
-  _PRESENCE._serialized_end=298
-  _ATTACHED._serialized_start=301
-  _ATTACHED._serialized_end=431
-  _SUBMISSION._serialized_start=434
-  _SUBMISSION._serialized_end=575
-  _ANSWER._serialized_start=578
-  _ANSWER._serialized_end=755
-  _TRAINERID._serialized_start=757
-  _TRAINERID._serialized_end=785
-  _CONTRIBUTIONID._serialized_start=787
-  _CONTRIBUTIONID._serialized_end=849
-  _WITHDRAWAL._serialized_start=851
-  _WITHDRAWAL._serialized_end=902
-  _SETTLEMENT._serialized_start=904
-  _SETTLEMENT._serialized_end=933
-  _TRAINERSERVICE._serialized_start=936
-  _TRAINERSERVICE._serialized_end=1447
+  _TRAINERCLAIM._serialized_start=211
+  _TRAINERCLAIM._serialized_end=277
+  _PRESENCE._serialized_start=279
+  _PRESENCE._serialized_end=366
+  _ATTACHED._serialized_start=369
+  _ATTACHED._serialized_end=499
+  _SUBMISSION._serialized_start=502
+  _SUBMISSION._serialized_end=643
+  _ANSWER._serialized_start=646
+  _ANSWER._serialized_end=823
+  _TRAINERID._serialized_start=825
+  _TRAINERID._serialized_end=853
+  _CONTRIBUTIONID._serialized_start=855
+  _CONTRIBUTIONID._serialized_end=917
+  _WITHDRAWAL._serialized_start=919
+  _WITHDRAWAL._serialized_end=970
+  _SETTLEMENT._serialized_start=972
+  _SETTLEMENT._serialized_end=1001
+  _TRAINERSERVICE._serialized_start=1004
+  _TRAINERSERVICE._serialized_end=1570
 # @@protoc_insertion_point(module_scope)

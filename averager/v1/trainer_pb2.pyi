@@ -48,6 +48,30 @@ class Publication(google.protobuf.message.Message):
 global___Publication = Publication
 
 @typing_extensions.final
+class TrainerClaim(google.protobuf.message.Message):
+    """One trainer's claim."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRAINER_FIELD_NUMBER: builtins.int
+    CLAIM_FIELD_NUMBER: builtins.int
+    trainer: builtins.str
+    """The trainer's id."""
+    @property
+    def claim(self) -> averager.v1.training_pb2.Claim:
+        """Replaces its last for that dataset."""
+    def __init__(
+        self,
+        *,
+        trainer: builtins.str = ...,
+        claim: averager.v1.training_pb2.Claim | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["claim", b"claim"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["claim", b"claim", "trainer", b"trainer"]) -> None: ...
+
+global___TrainerClaim = TrainerClaim
+
+@typing_extensions.final
 class Presence(google.protobuf.message.Message):
     """A trainer's state, on every change and as its heartbeat."""
 

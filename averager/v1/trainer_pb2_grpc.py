@@ -51,6 +51,11 @@ class TrainerServiceStub(object):
                 request_serializer=averager_dot_v1_dot_trainer__pb2.Publication.SerializeToString,
                 response_deserializer=averager_dot_v1_dot_training__pb2.Tally.FromString,
                 )
+        self.Draw = channel.unary_unary(
+                '/averager.v1.TrainerService/Draw',
+                request_serializer=averager_dot_v1_dot_trainer__pb2.TrainerClaim.SerializeToString,
+                response_deserializer=averager_dot_v1_dot_training__pb2.Lease.FromString,
+                )
         self.NextWish = channel.unary_unary(
                 '/averager.v1.TrainerService/NextWish',
                 request_serializer=averager_dot_v1_dot_trainer__pb2.TrainerId.SerializeToString,
@@ -110,6 +115,13 @@ class TrainerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Draw(self, request, context):
+        """Waits for positions in a dataset. The lease is empty if the leader lacks the feature "leases", which this needs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def NextWish(self, request, context):
         """Waits until another trainer wants to catch up from this one. The state chunks go to PeerService.Give.
         """
@@ -154,6 +166,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.Publish,
                     request_deserializer=averager_dot_v1_dot_trainer__pb2.Publication.FromString,
                     response_serializer=averager_dot_v1_dot_training__pb2.Tally.SerializeToString,
+            ),
+            'Draw': grpc.unary_unary_rpc_method_handler(
+                    servicer.Draw,
+                    request_deserializer=averager_dot_v1_dot_trainer__pb2.TrainerClaim.FromString,
+                    response_serializer=averager_dot_v1_dot_training__pb2.Lease.SerializeToString,
             ),
             'NextWish': grpc.unary_unary_rpc_method_handler(
                     servicer.NextWish,
@@ -286,6 +303,23 @@ class TrainerService(object):
         return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/Publish',
             averager_dot_v1_dot_trainer__pb2.Publication.SerializeToString,
             averager_dot_v1_dot_training__pb2.Tally.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Draw(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/averager.v1.TrainerService/Draw',
+            averager_dot_v1_dot_trainer__pb2.TrainerClaim.SerializeToString,
+            averager_dot_v1_dot_training__pb2.Lease.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

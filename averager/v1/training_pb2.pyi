@@ -6,15 +6,41 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import typing
 
-if sys.version_info >= (3, 8):
+if sys.version_info >= (3, 10):
     import typing as typing_extensions
 else:
     import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _RunState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RunStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RunState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RUN_STATE_RUNNING: _RunState.ValueType  # 0
+    """It has."""
+    RUN_STATE_PAUSED: _RunState.ValueType  # 1
+    """Its offers wait. Unknown states are read as this one."""
+    RUN_STATE_STOPPED: _RunState.ValueType  # 2
+    """Its offers are refused."""
+
+class RunState(_RunState, metaclass=_RunStateEnumTypeWrapper):
+    """Whether a run has rounds."""
+
+RUN_STATE_RUNNING: RunState.ValueType  # 0
+"""It has."""
+RUN_STATE_PAUSED: RunState.ValueType  # 1
+"""Its offers wait. Unknown states are read as this one."""
+RUN_STATE_STOPPED: RunState.ValueType  # 2
+"""Its offers are refused."""
+global___RunState = RunState
 
 @typing_extensions.final
 class History(google.protobuf.message.Message):
@@ -107,6 +133,9 @@ class Step(google.protobuf.message.Message):
     TABLES_FIELD_NUMBER: builtins.int
     FURTHEST_FIELD_NUMBER: builtins.int
     FRAGMENTS_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    LR_SCALE_FIELD_NUMBER: builtins.int
+    CURSORS_FIELD_NUMBER: builtins.int
     @property
     def history(self) -> global___History:
         """The history before the step."""
@@ -125,6 +154,14 @@ class Step(google.protobuf.message.Message):
         """In a plan: as in Tally."""
     fragments: builtins.int
     """If set, the step carries one of this many fragments of the weights. Needs the feature "fragments"."""
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Metric]:
+        """In an offer, of the trainer's own samples. In a plan, of everyone's."""
+    lr_scale: builtins.float
+    """In a plan, if set: what the step's learning rate is multiplied by. Its trainers need the feature "controls"."""
+    @property
+    def cursors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cursor]:
+        """In a plan: beyond every sample that the step holds."""
     def __init__(
         self,
         *,
@@ -135,11 +172,237 @@ class Step(google.protobuf.message.Message):
         tables: collections.abc.Iterable[builtins.int] | None = ...,
         furthest: global___History | None = ...,
         fragments: builtins.int = ...,
+        metrics: collections.abc.Iterable[global___Metric] | None = ...,
+        lr_scale: builtins.float = ...,
+        cursors: collections.abc.Iterable[global___Cursor] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "history", b"history"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["fragments", b"fragments", "furthest", b"furthest", "history", b"history", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cursors", b"cursors", "fragments", b"fragments", "furthest", b"furthest", "history", b"history", "lr_scale", b"lr_scale", "metrics", b"metrics", "note", b"note", "proposals", b"proposals", "tables", b"tables", "unused", b"unused"]) -> None: ...
 
 global___Step = Step
+
+@typing_extensions.final
+class Metric(google.protobuf.message.Message):
+    """What trainers have logged under one name."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MEAN_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """As given to `log`."""
+    mean: builtins.float
+    """By samples."""
+    samples: builtins.float
+    """Those that had a finite value."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        mean: builtins.float = ...,
+        samples: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["mean", b"mean", "name", b"name", "samples", b"samples"]) -> None: ...
+
+global___Metric = Metric
+
+@typing_extensions.final
+class Curve(google.protobuf.message.Message):
+    """A metric over a whole run. Each point is the mean of up to `width` consecutive steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    MEANS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The metric's."""
+    width: builtins.int
+    """A power of two, which doubles whenever there are too many points."""
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The last of each point's steps, ascending."""
+    @property
+    def means(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Each point's value."""
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many of each point's steps had the metric."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        width: builtins.int = ...,
+        steps: collections.abc.Iterable[builtins.int] | None = ...,
+        means: collections.abc.Iterable[builtins.float] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["counts", b"counts", "means", b"means", "name", b"name", "steps", b"steps", "width", b"width"]) -> None: ...
+
+global___Curve = Curve
+
+@typing_extensions.final
+class Chronicle(google.protobuf.message.Message):
+    """What the committed steps of one origin add up to. No round depends on it. Needs the feature "chronicle"."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing_extensions.final
+    class CreditsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    RUN_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    CURVES_FIELD_NUMBER: builtins.int
+    CREDITS_FIELD_NUMBER: builtins.int
+    CURSORS_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    USUAL_SECONDS_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """The run."""
+    @property
+    def history(self) -> global___History:
+        """After its last step."""
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Metric]:
+        """Of that step."""
+    @property
+    def curves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Curve]:
+        """Of all its steps."""
+    @property
+    def credits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Samples, by the name of an invite or else of a trainer."""
+    @property
+    def cursors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cursor]:
+        """The furthest of its steps'."""
+    idle_seconds: builtins.float
+    """Since its last step, as it is sent."""
+    usual_seconds: builtins.float
+    """Between two steps; 0 if that is not known."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        history: global___History | None = ...,
+        metrics: collections.abc.Iterable[global___Metric] | None = ...,
+        curves: collections.abc.Iterable[global___Curve] | None = ...,
+        credits: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        cursors: collections.abc.Iterable[global___Cursor] | None = ...,
+        idle_seconds: builtins.float = ...,
+        usual_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["history", b"history"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["credits", b"credits", "cursors", b"cursors", "curves", b"curves", "history", b"history", "idle_seconds", b"idle_seconds", "metrics", b"metrics", "run", b"run", "usual_seconds", b"usual_seconds"]) -> None: ...
+
+global___Chronicle = Chronicle
+
+@typing_extensions.final
+class Cursor(google.protobuf.message.Message):
+    """How far a run has handed out a dataset. Position p is sample p mod `length` of pass p div `length`, once shuffled."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    """The dataset's, which also tells it from others."""
+    position: builtins.int
+    """The first that has not been handed out."""
+    seed: builtins.int
+    """Of the shuffling. The run's first claim chooses it."""
+    def __init__(
+        self,
+        *,
+        length: builtins.int = ...,
+        position: builtins.int = ...,
+        seed: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["length", b"length", "position", b"position", "seed", b"seed"]) -> None: ...
+
+global___Cursor = Cursor
+
+@typing_extensions.final
+class Claim(google.protobuf.message.Message):
+    """A trainer's request for positions. Needs the feature "leases"."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    @property
+    def cursor(self) -> global___Cursor:
+        """As far as the trainer knows."""
+    serial: builtins.int
+    """Tells it from the trainer's other claims. Its peer chooses it."""
+    count: builtins.int
+    """How many it wants; 0 once it has them."""
+    ranks: builtins.int
+    """How many processes draw from its leases."""
+    def __init__(
+        self,
+        *,
+        cursor: global___Cursor | None = ...,
+        serial: builtins.int = ...,
+        count: builtins.int = ...,
+        ranks: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["cursor", b"cursor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["count", b"count", "cursor", b"cursor", "ranks", b"ranks", "serial", b"serial"]) -> None: ...
+
+global___Claim = Claim
+
+@typing_extensions.final
+class Lease(google.protobuf.message.Message):
+    """Positions that are one trainer's alone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    """As claimed."""
+    serial: builtins.int
+    """Likewise."""
+    start: builtins.int
+    """The first."""
+    stop: builtins.int
+    """The one after the last."""
+    seed: builtins.int
+    """The cursor's."""
+    def __init__(
+        self,
+        *,
+        length: builtins.int = ...,
+        serial: builtins.int = ...,
+        start: builtins.int = ...,
+        stop: builtins.int = ...,
+        seed: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["length", b"length", "seed", b"seed", "serial", b"serial", "start", b"start", "stop", b"stop"]) -> None: ...
+
+global___Lease = Lease
 
 @typing_extensions.final
 class Proposal(google.protobuf.message.Message):
@@ -215,6 +478,7 @@ class Tally(google.protobuf.message.Message):
     HAS_KEEPER_FIELD_NUMBER: builtins.int
     IS_OUTVOTED_FIELD_NUMBER: builtins.int
     HAS_NO_TRAINERS_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
     serial: builtins.int
     """Of the advertisement."""
     history_id: builtins.bytes
@@ -252,6 +516,8 @@ class Tally(google.protobuf.message.Message):
     """The trainer is at step 0, with weights that lost the run's first vote."""
     has_no_trainers: builtins.bool
     """For a keeper: all of its run's trainers have left."""
+    stop: builtins.str
+    """Set if the run has been stopped, and the trainer has its last step: in words."""
     def __init__(
         self,
         *,
@@ -271,9 +537,10 @@ class Tally(google.protobuf.message.Message):
         has_keeper: builtins.bool = ...,
         is_outvoted: builtins.bool = ...,
         has_no_trainers: builtins.bool = ...,
+        stop: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["furthest", b"furthest", "head", b"head", "other_lineage", b"other_lineage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "furthest", b"furthest", "has_ended", b"has_ended", "has_keeper", b"has_keeper", "has_no_trainers", b"has_no_trainers", "head", b"head", "history_id", b"history_id", "hold", b"hold", "is_outvoted", b"is_outvoted", "keeper_is_behind", b"keeper_is_behind", "lineage", b"lineage", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donors", b"donors", "due", b"due", "furthest", b"furthest", "has_ended", b"has_ended", "has_keeper", b"has_keeper", "has_no_trainers", b"has_no_trainers", "head", b"head", "history_id", b"history_id", "hold", b"hold", "is_outvoted", b"is_outvoted", "keeper_is_behind", b"keeper_is_behind", "lineage", b"lineage", "other_lineage", b"other_lineage", "refusal", b"refusal", "serial", b"serial", "stop", b"stop", "tables", b"tables"]) -> None: ...
 
 global___Tally = Tally
 
@@ -302,8 +569,32 @@ class Furthest(google.protobuf.message.Message):
 global___Furthest = Furthest
 
 @typing_extensions.final
+class Controls(google.protobuf.message.Message):
+    """How an organiser has set a run to go on. Needs the feature "controls" on the leader."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    LR_SCALE_FIELD_NUMBER: builtins.int
+    state: global___RunState.ValueType
+    """Whether it has rounds."""
+    lr_scale: builtins.float
+    """As in Step."""
+    def __init__(
+        self,
+        *,
+        state: global___RunState.ValueType = ...,
+        lr_scale: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["lr_scale", b"lr_scale", "state", b"state"]) -> None: ...
+
+global___Controls = Controls
+
+@typing_extensions.final
 class Directive(google.protobuf.message.Message):
-    """An organiser's decision that a run goes back. It replaces any of an earlier era."""
+    """An organiser's decision that a run goes back or, with `controls`, how it goes on. It replaces any of the same kind
+    and an earlier era.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -312,10 +603,11 @@ class Directive(google.protobuf.message.Message):
     ROLLBACK_STEP_FIELD_NUMBER: builtins.int
     ENDED_ORIGINS_FIELD_NUMBER: builtins.int
     ROLLBACK_ID_FIELD_NUMBER: builtins.int
+    CONTROLS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The run."""
     era: builtins.int
-    """The era that it begins."""
+    """The era that it begins. With `controls` it begins none, and only orders."""
     rollback_step: builtins.int
     """The step that keepers restore. Without it the run is reset."""
     @property
@@ -323,6 +615,9 @@ class Directive(google.protobuf.message.Message):
         """After a reset, the run may go on from any history but these origins'."""
     rollback_id: builtins.bytes
     """The id of the history at `rollback_step`."""
+    @property
+    def controls(self) -> global___Controls:
+        """If set, the fields from `rollback_step` on are not."""
     def __init__(
         self,
         *,
@@ -331,9 +626,10 @@ class Directive(google.protobuf.message.Message):
         rollback_step: builtins.int | None = ...,
         ended_origins: collections.abc.Iterable[builtins.bytes] | None = ...,
         rollback_id: builtins.bytes = ...,
+        controls: global___Controls | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_rollback_step", b"_rollback_step", "rollback_step", b"rollback_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_rollback_step", b"_rollback_step", "ended_origins", b"ended_origins", "era", b"era", "rollback_id", b"rollback_id", "rollback_step", b"rollback_step", "run", b"run"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_rollback_step", b"_rollback_step", "controls", b"controls", "rollback_step", b"rollback_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_rollback_step", b"_rollback_step", "controls", b"controls", "ended_origins", b"ended_origins", "era", b"era", "rollback_id", b"rollback_id", "rollback_step", b"rollback_step", "run", b"run"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_rollback_step", b"_rollback_step"]) -> typing_extensions.Literal["rollback_step"] | None: ...
 
 global___Directive = Directive
@@ -401,6 +697,7 @@ class Wish(google.protobuf.message.Message):
     HOPS_FIELD_NUMBER: builtins.int
     WEIGHTS_ONLY_FIELD_NUMBER: builtins.int
     HISTORY_AT_FIELD_NUMBER: builtins.int
+    KNOWS_LR_SCALE_FIELD_NUMBER: builtins.int
     ticket: builtins.str
     """Random. It matches a Give stream to this request."""
     @property
@@ -420,6 +717,8 @@ class Wish(google.protobuf.message.Message):
     """Send a snapshot without optimizer state, and no steps. The first release sends all."""
     history_at: builtins.int
     """For a keeper: send only {"history": …} for this step, if its files for that are sound."""
+    knows_lr_scale: builtins.bool
+    """Without it, no step that has an `lr_scale` may be sent."""
     def __init__(
         self,
         *,
@@ -431,9 +730,10 @@ class Wish(google.protobuf.message.Message):
         hops: builtins.int = ...,
         weights_only: builtins.bool = ...,
         history_at: builtins.int = ...,
+        knows_lr_scale: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["donor", b"donor", "head", b"head", "since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["donor", b"donor", "head", b"head", "history_at", b"history_at", "hops", b"hops", "since", b"since", "ticket", b"ticket", "via_leader", b"via_leader", "weights_only", b"weights_only"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["donor", b"donor", "head", b"head", "history_at", b"history_at", "hops", b"hops", "knows_lr_scale", b"knows_lr_scale", "since", b"since", "ticket", b"ticket", "via_leader", b"via_leader", "weights_only", b"weights_only"]) -> None: ...
 
 global___Wish = Wish
 

@@ -21,6 +21,7 @@ from averager.wire import pb
 from averager.wire.features import needed_by, own_features
 from averager.wire.formats import FORMATS, tile_of
 from averager.wire.history import ORIGIN_BYTES
+from averager.wire.metrics import is_usable_name
 from averager.wire.vector import BLOCK, LARGEST_CHUNK, MOST_CHUNKS
 
 M = TypeVar("M", bound=Message)
@@ -71,6 +72,8 @@ def check_order(order: pb.Order) -> None:
             check_history(order.standing.tally.head)
         case "wish":
             check_state_request(order.wish)
+        case "chronicle":
+            check_chronicle(order.chronicle)
 
 
 def check_attaching_trainer(trainer: pb.Trainer) -> None:
@@ -108,7 +111,25 @@ def read_directive(signed: pb.SignedDirective) -> pb.Directive:
     directive = parse(pb.Directive, signed.directive)
     _require(0 < len(directive.run) <= limits.NAME_CHARACTERS, "a run's name is missing or too long")
     _check_count(max(directive.era, directive.rollback_step))
+    _check_lr_scale(directive.controls.lr_scale)
     return directive
+
+
+def check_claim(claim: pb.Claim) -> None:
+    _at_most(claim.ByteSize(), 64, "bytes in a claim")
+    _require(0 < claim.cursor.length <= limits.DATASET_LENGTH, "a dataset's length is out of range")
+
+
+def check_chronicle(chronicle: pb.Chronicle) -> None:
+    _at_most(len(chronicle.run), limits.NAME_CHARACTERS, "characters in a run's name")
+    check_history(chronicle.history)
+    _at_most(len(chronicle.credits), limits.CREDITED_NAMES, "names with credits")
+    _at_most(max(map(len, chronicle.credits), default=0), limits.CREDITED_NAME_CHARACTERS, "characters in a name")
+    _at_most(len(chronicle.curves), limits.METRICS, "curves")
+    for curve in chronicle.curves:
+        _check_curve(curve)
+    times = chronicle.idle_seconds, chronicle.usual_seconds
+    _require(all(0 <= seconds < math.inf for seconds in times), "a chronicle's times are out of range")
 
 
 def check_offer(offer: pb.Offer) -> None:
@@ -168,6 +189,22 @@ def _check_plan(plan: pb.Plan) -> None:
     if plan.HasField("step"):
         check_history(plan.step.history)
         check_history(plan.step.furthest)
+        _check_lr_scale(plan.step.lr_scale)
+
+
+def _check_lr_scale(scale: float) -> None:
+    least, most = limits.LR_SCALE
+    _require(scale == 0 or least <= scale <= most, f"a learning rate's scale of {scale} is out of range")
+
+
+def _check_curve(curve: pb.Curve) -> None:
+    _at_most(curve.ByteSize(), 32 * limits.CURVE_POINTS, "bytes in a curve")
+    _at_most(len(curve.steps), limits.CURVE_POINTS, "points in a curve")
+    _require(is_usable_name(curve.name), "a metric's name is missing or too long")
+    _require(len(curve.steps) == len(curve.means) == len(curve.counts), "a curve's points are incomplete")
+    _require(all(a < b for a, b in itertools.pairwise([0, *curve.steps])), "a curve's steps do not rise")
+    _require(all(0 < count <= limits.COUNT for count in (curve.width, *curve.counts)), "a count is out of range")
+    _require(all(map(math.isfinite, curve.means)), "a curve's values are not all finite")
 
 
 def _check_hello(hello: pb.Hello) -> None:
@@ -184,6 +221,9 @@ def _check_hello(hello: pb.Hello) -> None:
     for furthest in hello.furthest:
         _at_most(len(furthest.run), limits.NAME_CHARACTERS, "characters in a run's name")
         check_history(furthest.history)
+    _at_most(len(hello.chronicles), limits.RUNS, "chronicles")
+    for chronicle in hello.chronicles:
+        check_chronicle(chronicle)
     _check_report(hello.report, hello.peer.id)
 
 
@@ -214,6 +254,9 @@ def _check_trainer(trainer: pb.Trainer) -> None:
     _check_count(trainer.seniority)
     if trainer.HasField("training"):
         check_training(trainer.training)
+    _at_most(len(trainer.claims), limits.DATASETS, "datasets of a trainer")
+    for claim in trainer.claims:
+        check_claim(claim)
 
 
 def _check_keeper(keeper: pb.Keeper, sender: str) -> None:

@@ -6,7 +6,7 @@ Nobody is sent what it has not listed. A release only adds features, so of two l
 from collections.abc import Iterable
 from typing import Any
 
-from averager.text import list_names
+from averager.text import list_names, quoted
 from averager.wire import pb
 from averager.wire.formats import FORMATS
 from averager.wire.greetings import describe
@@ -19,11 +19,15 @@ WAITING_ALONE = "waiting-alone"  # a peer lets a trainer wait on when the others
 FRAGMENTS = "fragments"  # a step may carry a part of the weights
 CHANGES = "changes"  # a follower takes a roster or a plan as its difference from the last
 HEAD_START = "head-start"  # chunks leave under a forecast, and a next phase starts before the last one's verdict
+CHRONICLE = "chronicle"  # a peer adds up its runs' metrics and credits, and hands them to the next leader
+CONTROLS = "controls"  # a leader pauses and stops runs, and a trainer scales a step's learning rate
+LEASES = "leases"  # a leader hands out the positions of a dataset
 
 
 def own_features() -> list[str]:
     of_rounds = {ACKNOWLEDGE, CHANGES, HEAD_START, *_features_of(FORMATS)}
-    return sorted(of_rounds | {CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE})
+    of_steps = {CHANGING_TABLES, FRAGMENTS, KEEPER, METADATA_VOTE, WAITING_ALONE}
+    return sorted(of_rounds | of_steps | {CHRONICLE, CONTROLS, LEASES})
 
 
 def needed_by(message: pb.Offer | pb.Plan) -> set[str]:
@@ -43,7 +47,7 @@ def lack_of(needed: set[str], member: pb.PeerInfo | pb.Trainer) -> str | None:
     """The reason to refuse a call, if a peer or a trainer lacks a feature that the call needs."""
     if not (missing := needed and needed.difference(member.features)):
         return None
-    who = describe(member) if isinstance(member, pb.PeerInfo) else f"trainer {member.name!r}"
+    who = describe(member) if isinstance(member, pb.PeerInfo) else f"trainer {quoted(member.name)}"
     return f"This call needs the feature {list_names(sorted(missing))}, which {who} lacks. Upgrade Averager there."
 
 

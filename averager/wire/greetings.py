@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from averager import limits
 from averager.config.address import parse_address
+from averager.text import quoted
 from averager.wire import pb
 
 PROTOCOL_VERSION = 1
@@ -64,11 +65,11 @@ def leads(greeting: pb.Greeting) -> bool:
 
 
 def describe(peer: pb.PeerInfo) -> str:
-    return f"peer {peer.name!r} at {peer.address}" if peer.address else f"peer {peer.name!r}"
+    return f"peer {quoted(peer.name)} at {peer.address}" if peer.address else f"peer {quoted(peer.name)}"
 
 
 def revoked_reason(invite: str) -> str:
-    return f"the invite for {invite!r} has been revoked. A new one needs another name"
+    return f"the invite for {quoted(invite)} has been revoked. A new one needs another name"
 
 
 @functools.lru_cache(maxsize=2 * limits.PEERS)

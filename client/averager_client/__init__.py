@@ -11,6 +11,7 @@ from averager.errors import (
     RunEnded,
     TensorError,
 )
+from averager_client._data.sampler import SwarmSampler
 from averager_client._optim.diloco import DiLoCo
 from averager_client._optim.swarm_optimizer import SwarmOptimizer
 from averager_client._rounds.averager import Averager
@@ -30,5 +31,6 @@ __all__ = [
     "RoundTimeout",
     "RunEnded",
     "SwarmOptimizer",
+    "SwarmSampler",
     "TensorError",
 ]

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from torch.optim.lr_scheduler import ConstantLR
+from torch.utils.data import RandomSampler
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from averager_client import ConfigError, DiLoCo, SwarmOptimizer
+from averager_client._data.sampler import EpochSampler
 from averager_client._optim.team import warn_of_missing_group
 
 __all__ = ["SwarmTrainer"]
@@ -29,7 +32,7 @@ class SwarmTrainer(Trainer):
 
     Args:
         model: As for `Trainer`.
-        args: They must set `max_steps`. Without a `data_seed`, each trainer and each start gets seeds of its own.
+        args: They must set `max_steps`. Without a `data_seed`, the run's trainers share out the data.
         optimizer: Takes the place of `optimizers`. It steps its own scheduler.
         **options: The rest of `Trainer`'s arguments.
     """
@@ -45,7 +48,8 @@ class SwarmTrainer(Trainer):
             raise ConfigError("Trainer's fsdp and deepspeed replace the optimizer's parameters. Use DDP, its default.")
         if args.world_size > optimizer._team.size:
             warn_of_missing_group()
-        args, self._rank = copy.copy(args), optimizer._team.rank
+        args, self._rank, self._swarm_optimizer = copy.copy(args), optimizer._team.rank, optimizer
+        self._shares_data = False  # with the run, through its sampler
         self._has_fresh_seeds = args.data_seed is None
         if self._has_fresh_seeds:  # else all trainers would draw the same batches, augmentations and dropout
             seeds = optimizer._team.agree("SwarmTrainer()", lambda: secrets.randbits(31))
@@ -82,6 +86,7 @@ class SwarmTrainer(Trainer):
     def training_step(self, *args: Any, **options: Any) -> Any:
         loss = super().training_step(*args, **options)
         self._batch_losses.append(loss.item() * self.current_gradient_accumulation_steps)
+        self._swarm_optimizer.log(loss=self._batch_losses[-1])
         return loss
 
     def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
@@ -93,9 +98,21 @@ class SwarmTrainer(Trainer):
             logs["train_loss"] = _mean(self._batch_losses)
         super().log(logs, *args, **options)
 
+    def get_train_dataloader(self) -> Any:
+        """Each rank draws samples of its own, so Accelerate must not deal the batches out again."""
+        loader = super().get_train_dataloader()
+        if self._shares_data and isinstance(loader.batch_sampler, BatchSamplerShard):
+            loader.batch_sampler.num_processes, loader.batch_sampler.process_index = 1, 0
+        return loader
+
     def _get_train_sampler(self, *args: Any, **options: Any) -> Any:
         """Trainer gives `data_seed` to its plain random sampler alone."""
         sampler, seed = super()._get_train_sampler(*args, **options), self.args.data_seed
+        is_dealt_by_rank_0 = self.accelerator.split_batches or self.accelerator.dispatch_batches
+        self._shares_data = type(sampler) is RandomSampler and self._has_fresh_seeds and not is_dealt_by_rank_0
+        if self._shares_data:
+            trainer = self._swarm_optimizer._trainer
+            return EpochSampler(len(sampler), self._train_batch_size, self.args.world_size, lambda: trainer)
         if isinstance(sampler, BatchRebalanceSampler):
             sampler.seed = seed
         elif isinstance(sampler, LengthGroupedSampler):
@@ -107,7 +124,7 @@ class SwarmTrainer(Trainer):
         """Returns the epoch to start in and its batches to skip, which Trainer would work out from the step."""
         epoch, batches = super()._init_training_state(*args, **options)
         position = self.state.stateful_callbacks.setdefault(_DATA_POSITION, {"epoch": epoch, "batches": batches})
-        if self.args.ignore_data_skip:
+        if self.args.ignore_data_skip or self._shares_data:
             position["batches"] = 0
         return position["epoch"], position["batches"]
 

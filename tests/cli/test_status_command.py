@@ -51,7 +51,7 @@ def test_a_kept_run_is_shown_after_its_trainers_have_left(launch, swarm, tmp_pat
     output, errors = launch("status", server.address).communicate()
 
     assert errors == ""
-    assert "Run default: kept at step 3, no trainers now" in output
+    assert re.search(r"Moving +resting at step 3 .*\nHeld up by +no trainers .*\nOn disk +step 3 ", output)
     assert re.search(r"^hub +default +3 +0 +[\d.]+ kB +1 to 3 *$", output, re.MULTILINE)
 
 

@@ -113,7 +113,7 @@ def test_a_server_stops_with_the_cause_when_its_dashboard_cannot_sample(sabotage
     async def serve():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             hosts = HostCheck(Address(*listener.getsockname()))
-            async with site.monitoring(listener, hosts, peer.driver.status, peer.driver.halt):
+            async with site.monitoring(listener, hosts, site.Site(), peer.driver.status, peer.driver.halt):
                 sabotage.once(site.Site, "show")
                 await peer.run_until(asyncio.Event())
 

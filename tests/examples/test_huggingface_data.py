@@ -73,7 +73,28 @@ def test_trainers_draw_different_batches_from_a_stream_that_uses_the_global_gene
     assert drawn(RandomStream()) != drawn(RandomStream())
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_trainers_of_a_run_share_out_the_data_also_when_they_resume_from_one_checkpoint(tmp_path):
+    def train(averager, steps, resume=None):
+        arguments = TrainingArguments(
+            tmp_path, use_cpu=True, max_steps=steps, save_steps=2, per_device_train_batch_size=2
+        )
+        optimizer = gathering(model := Reader(), averager)
+        SwarmTrainer(model, arguments, optimizer=optimizer, train_dataset=[*Stream(64)]).train(resume)
+        return model.seen
+
+    with Averager(min_trainers=1) as first:
+        seen = train(first, 2)
+    with (
+        Averager(min_trainers=1, patience=0) as second,
+        Averager(min_trainers=1, join=second.address, patience=0) as third,
+    ):
+        for averager, steps in (second, 3), (third, 5):
+            seen += train(averager, steps, str(tmp_path / "checkpoint-2"))
+
+    assert len(set(seen)) == len(seen) >= 5 * 2 * BATCHES_A_STEP
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[1:])
 def test_trainers_that_resume_from_one_checkpoint_draw_different_batches(drawn, strategy):
     def order(**options):
         return drawn([*Stream(50)], train_sampling_strategy=strategy, **options)
@@ -117,3 +138,8 @@ def test_with_a_data_seed_a_resumed_trainer_draws_what_it_would_have(drawn, stra
 def test_ignore_data_skip_starts_a_resumed_stream_again(drawn):
     drawn(Stream(1000))
     assert drawn(Stream(1000), resume=True, ignore_data_skip=True) == list(range(2 * BATCHES_A_STEP))
+
+
+def test_a_small_dataset_is_read_in_whole_passes(drawn):
+    seen = drawn([*Stream(4)])
+    assert [sorted(seen[first : first + 4]) for first in (0, 4, 8)] == [[0, 1, 2, 3]] * 3

@@ -1,5 +1,6 @@
 import csv
 import functools
+import itertools
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from averager_client import Averager, ConfigError
+from averager_client import Averager, ConfigError, SwarmSampler
 from averager_client.lightning import SwarmSteps
 from tests.examples.line import BATCHES_A_STEP, POINTS, UNEVEN_POINTS, Line, diloco, gathering, plain_gathering
 
@@ -32,7 +33,7 @@ class Module(LightningModule):
         return self.configure(self)
 
 
-def fit(configure, directory, points=POINTS, *, max_steps=4, resume=None, **options):
+def fit(configure, directory, points=POINTS, *, max_steps=4, resume=None, loader=None, **options):
     module = Module(configure)
     checkpoints = ModelCheckpoint(directory / "saved", "{step}", every_n_train_steps=2, save_top_k=-1)
     trainer = Trainer(
@@ -43,7 +44,7 @@ def fit(configure, directory, points=POINTS, *, max_steps=4, resume=None, **opti
         callbacks=[checkpoints, SwarmSteps()],
         **options,
     )
-    trainer.fit(module, torch.utils.data.DataLoader(points), ckpt_path=resume)
+    trainer.fit(module, torch.utils.data.DataLoader(points, **loader or {}), ckpt_path=resume)
     return trainer, module
 
 
@@ -118,3 +119,30 @@ def test_it_goes_on_from_a_checkpoint_dir(averager, tmp_path):
     trainer, module = fit(configure, tmp_path / "second")
 
     assert (trainer.global_step, len(module.line.losses)) == (4, 2 * BATCHES_A_STEP)
+
+
+@pytest.mark.parametrize("is_explicit", [False, True], ids=["shuffle", "sampler"])
+def test_a_shuffled_loader_shares_out_its_data_with_the_run(averager, tmp_path, is_explicit):
+    points, seen = [torch.tensor([float(number)]) for number in range(40)], []
+    drawn_elsewhere = list(itertools.islice(SwarmSampler(40, averager), 24))
+    loader = {"sampler": SwarmSampler(40, averager)} if is_explicit else {"shuffle": True}
+
+    def configure(module):
+        module.line.register_forward_pre_hook(lambda _, inputs: seen.append(int(inputs[0])))
+        return gathering(module, averager)
+
+    fit(configure, tmp_path, points, loader=loader)
+
+    assert len({*seen, *drawn_elsewhere}) == 4 * BATCHES_A_STEP + 24
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_starts_before_the_optimizer_exists_has_a_whole_first_epoch(averager, tmp_path, workers):
+    def configure(module):
+        assert module.trainer.estimated_stepping_batches == len(POINTS)
+        return gathering(module, averager)
+
+    _, module = fit(configure, tmp_path, max_steps=-1, max_epochs=1, loader={"shuffle": True, "num_workers": workers})
+
+    assert len(module.line.losses) == len(POINTS)

@@ -53,7 +53,7 @@ def test_clipping_caps_a_weight_and_status_says_whose(any_swarm):
     assert [tensor[0] for tensor in tensors] == [6, 6, 6]
     lines = trainers[0].status()["runs"]["default"]["trainers"]
     assert [(line["clipped"], line["clipped_rounds"]) for line in lines] == [(False, 0), (False, 0), (True, 1)]
-    run, *_ = overview_of(read_status(trainers[0]._link.status())).sections
+    run, _ = overview_of(read_status(trainers[0]._link.status())).runs["default"].sections
     assert (run.rows[2][0].tag, run.notes) == ("clipped", ["'trainer2' was clipped in 1 round"])
 
 

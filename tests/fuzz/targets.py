@@ -11,9 +11,10 @@ import torch
 from averager.compression.chunks import Encoded, decode, encode
 from averager.config.address import parse_address, parse_join
 from averager.config.sources import serve_settings
+from averager.errors import AveragerError
 from averager.replica.documents import Document, Reader
 from averager.security.authority import Authority
-from averager.security.invites import read_invite, write_invite
+from averager.security.invites import Directions, read_directions, read_invite, write_invite
 from averager.transport.frames import pack, unpack
 from averager.v1 import swarm_pb2 as pb
 from averager.v1.peer_pb2 import Upload
@@ -26,8 +27,10 @@ from averager.v1.tensor_pb2 import (
     ManifestPage,
     TensorSpec,
 )
+from averager.v1.training_pb2 import Chronicle
 from averager.wire.changes import changed_plan
-from averager.wire.checks import check_notice, check_order, parse
+from averager.wire.checks import check_chronicle, check_notice, check_order, parse
+from averager.wire.chronicle import add_step, merged
 from averager.wire.formats import FORMATS
 from averager.wire.manifests import ManifestBuilder, digest_of, first_difference
 from averager.wire.step_metadata import StepMetadata, with_metadata_chosen
@@ -72,6 +75,17 @@ def plan_change(data):
     check_order(pb.Order(plan=changed_plan(_PLAN, change)))
 
 
+def chronicle(data):
+    """One that passes must still pass after a step, or the peer that hands it on would be shut out."""
+    check_chronicle(learnt := parse(Chronicle, data))
+    plan = pb.Plan(contributions=_PLAN.contributions, step={"history": learnt.history, "metrics": learnt.metrics})
+    add_step(known := merged(Chronicle(), learnt), plan)
+    try:
+        check_chronicle(known)
+    except AveragerError as error:
+        raise AssertionError(error) from None
+
+
 def step_metadata(data):
     proposals = [{"metadata": metadata, "votes": 1} for metadata in (data, *EXAMPLES[step_metadata])]
     plan = pb.Plan(step={"proposals": proposals}, reduction=pb.REDUCTION_MEDIAN)
@@ -89,6 +103,7 @@ def invite(data):
     text = base64.urlsafe_b64encode(data + hashlib.sha256(data).digest()[:4]).decode().rstrip("=")
     credentials = read_invite(f"averager-invite-1.{text}")
     assert credentials.in_pem()
+    parse_join(read_directions(f"averager-invite-1.{text}").join)
     assert credentials.why_expired() is None or credentials.invite
     assert not credentials.is_genuine(pb.Revocation(name="x", signature=data[:70]))
 
@@ -123,7 +138,7 @@ _REPORT = pb.Report(
 )
 _TREE = {"weights": {"w": torch.ones(2, 3)}, "id": b"id", "groups": [(1.5, None, "text")]}
 _SPARSE = torch.cat([noise(4096), torch.eye(64).flatten()])  # a full tile, and one with room to spare
-_TOKEN = write_invite(Authority(SECRET).invite("ada"))
+_TOKEN = write_invite(Authority(SECRET).invite("ada"), Directions("lab:7700", "run"))
 
 # Sound inputs to start from.
 EXAMPLES = {
@@ -138,6 +153,15 @@ EXAMPLES = {
     plan_change: [
         pb.ContributionChanges(amended=[0], amounts=[{"weight": 2, "wire_dtype": DTYPE_INT8}]).SerializeToString(),
         pb.ContributionChanges(dropped=[0], added=_PLAN.contributions).SerializeToString(),
+    ],
+    chronicle: [
+        Chronicle(
+            history={"step": 4, "samples": 9},
+            metrics=[{"name": "loss", "mean": 2, "samples": 3}],
+            curves=[{"name": "loss", "width": 2, "steps": [2, 4], "means": [3, 2], "counts": [2, 1]}],
+            credits={"ada": 9},
+            cursors=[{"length": 10, "position": 12, "seed": 1}],
+        ).SerializeToString()
     ],
     step_metadata: [StepMetadata({"groups": [{"lr": 0.1}]}, {}, sketch=[1, 2, 3], frozen=[0, 0, 0]).encode()],
     snapshot: [b"".join(Document(_TREE).pieces(1024))[:-32]],

@@ -59,3 +59,19 @@ def test_so_it_does_on_mps_where_every_copy_waits(swarm, kind, compression):
     with second_device.as_strict_as_mps():
         one, many = (waits_in_a_step(swarm, layers, kind, compression=compression) for layers in (1, most))
     assert one == many <= 2 * A_FEW
+
+
+@each_wrapper(local_steps=1)
+def test_logging_tensors_adds_no_wait(swarm, kind):
+    def waits_with(names):
+        learner = Learner(swarm.trainer(f"with {names}", min_trainers=1), seeded(lambda: network(1)), adamw, kind=kind)
+        learner.step(batch(0))
+        learner.backward(inputs := batch(1))
+        before = second_device.waits()
+        learner.optimizer.log(**dict.fromkeys(names, inputs.max()))
+        learner.optimizer.step()
+        waits = second_device.waits() - before
+        assert learner.optimizer.metrics == dict.fromkeys(names, inputs.max().item())
+        return waits
+
+    assert waits_with("abc") == waits_with("")

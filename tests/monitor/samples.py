@@ -1,13 +1,14 @@
 """Hand-built statuses, and a way to serve them."""
 
 import http.client
+import math
 from contextlib import AsyncExitStack, contextmanager
 
 from averager.config.address import Address
 from averager.monitor.hosts import HostCheck
 from averager.transport.interfaces import bind
 from averager.v1 import peer_pb2 as pb
-from averager.v1 import swarm_pb2, tensor_pb2
+from averager.v1 import swarm_pb2, tensor_pb2, training_pb2
 from tests.support import DEADLINE_SECONDS, on_peer_loop
 
 # Markup for a browser, for rich and for a terminal, a forged line, and a reversal of the text that follows.
@@ -50,6 +51,26 @@ def busy_status():
     return status
 
 
+def learning_status():
+    """The kept run logs a loss and an accuracy, and credits three names."""
+    status = busy_status()
+    add_keeper(status, "h", "gpt", [(1100, 1199)], step=1200, disk_bytes=900_000_000)
+    run, steps = status.runs[0], range(8, 1201, 8)
+    run.head.step, run.head.samples, run.idle_seconds = 1200, 96_000, 2
+    run.chronicle.credits.update(fast=60_000, slow=12_000, ada=24_000)
+    for name, first, last in ("accuracy", 0.0, 0.5), ("loss", 5.5, 2.25):
+        means = [last + (first - last) * math.exp((8 - step) / 150) for step in steps]
+        run.chronicle.curves.add(name=name, steps=steps, means=means)
+        run.chronicle.metrics.add(name=name, mean=last, samples=80)
+    return status
+
+
+def steered(status, **controls):
+    directive = training_pb2.Directive(run="gpt", era=1, controls=controls)
+    status.roster.directives.add(directive=directive.SerializeToString())
+    return status
+
+
 def kept_status():
     """The hub keeps the busy run, and one that nobody trains. The laptop's keeper of the busy run is stuck."""
     status = busy_status()
@@ -79,6 +100,12 @@ def odd_status():
         line.waiting.add(key=ODD_NAME, reason=ODD_NAME)
     status.trainers[0].trainer.name = ODD_NAME
     add_keeper(status, "h", ODD_NAME, trouble=ODD_NAME)
+    run = status.runs[0]
+    run.chronicle.credits[ODD_NAME] = 5
+    run.lost.add(name=ODD_NAME)
+    for name in ODD_NAME[:64], ODD_NAME[-64:]:
+        run.chronicle.curves.add(name=name, steps=[1, 2], means=[1, 2])
+        run.chronicle.metrics.add(name=name, mean=2, samples=1)
     return status
 
 

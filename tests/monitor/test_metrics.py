@@ -5,8 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from averager.monitor.metrics import exposition
 from averager.monitor.report import read_status
-from averager.v1 import peer_pb2 as pb
-from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, kept_status, odd_status
+from averager.wire import pb
+from tests.monitor.samples import ODD_NAME_SHOWN, busy_status, kept_status, learning_status, odd_status, steered
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 
@@ -29,6 +29,19 @@ def test_metrics_carry_the_status_in_base_units():
     assert values["averager_run_rounds_total", "gpt"] == 41
     assert values["averager_trainer_sent_bytes_total", "gpt", "fast"] == 3e6
     assert values["averager_trainer_awaited_seconds_total", "gpt", "slow"] == 28
+
+
+def test_a_runs_metrics_credits_and_controls_are_there():
+    values = scrape(steered(learning_status(), state=pb.RUN_STATE_PAUSED, lr_scale=0.5))
+
+    assert values["averager_run_metric", "loss", "gpt"] == 2.25
+    assert values["averager_run_credited_samples_total", "ada", "gpt"] == 24_000
+    assert [values[f"averager_run_{name}", "gpt"] for name in ("step", "paused", "stopped", "lr_scale")] == [
+        1200,
+        1,
+        0,
+        0.5,
+    ]
 
 
 def test_a_keeper_that_is_stuck_or_behind_can_be_alerted_on():
@@ -67,4 +80,4 @@ def test_names_stay_plain_text_in_labels():
 
 def test_the_manual_lists_exactly_the_metrics_that_are_served():
     documented = set(re.findall(r"`(averager_\w+)`", MANUAL.read_text(encoding="utf-8")))
-    assert {name for name, *_ in scrape(kept_status())} == documented
+    assert {name for name, *_ in scrape(learning_status())} == documented

@@ -12,22 +12,37 @@ from averager.v1 import peer_pb2 as pb
 from tests.monitor.samples import add_keeper, busy_status, kept_status
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
+NOTHING_LEARNT = {
+    "state": "running",
+    "stalled": False,
+    "step": 0,
+    "samples": 0,
+    "idle_seconds": None,
+    "lr_scale": 1,
+    "metrics": {},
+    "curves": {},
+    "credits": {},
+    "lost": [],
+}
 
 
 def test_the_public_fields_keep_their_names_and_values():
     status = read_status(busy_status()).as_dict()
     fast, slow = status["runs"]["gpt"].pop("trainers")
     hub, laptop = status.pop("peers")
+    run = status["runs"].pop("gpt")
 
     assert status == {
         "version": 1,
         "asked": "h",
         "leader": "h",
         "term": 3,
-        "runs": {"gpt": {"min_trainers": 2, "rounds": 41, "last_round_seconds": 0.25, "keepers": []}},
+        "runs": {},
+        "ended_runs": {},
         "failures": [{"age_seconds": 300, "reason": "an older one"}, {"age_seconds": 7, "reason": "a newer one"}],
         "troubles": [],
     }
+    assert run == {"min_trainers": 2, "rounds": 41, "last_round_seconds": 0.25, "keepers": [], **NOTHING_LEARNT}
     assert hub == {
         "id": "h",
         "name": "hub",
@@ -53,6 +68,7 @@ def test_the_public_fields_keep_their_names_and_values():
         "rounds": 40,
         "samples_per_second": 512,
         "awaited_seconds": 0,
+        "recently_awaited_seconds": 0,
         "clipped": False,
         "clipped_rounds": 0,
         "bytes_sent": 3_000_000,
@@ -85,7 +101,7 @@ def test_a_run_with_only_a_keeper_is_listed():
     run = read_status(kept_status()).as_dict()["runs"]["vit"]
 
     assert [keeper["saved_step"] for keeper in run.pop("keepers")] == [12]
-    assert run == {"min_trainers": 0, "rounds": 0, "last_round_seconds": None, "trainers": []}
+    assert run == {"min_trainers": 0, "rounds": 0, "last_round_seconds": None, "trainers": [], **NOTHING_LEARNT}
 
 
 def test_a_keeper_that_misses_steps_is_behind_the_trainers():

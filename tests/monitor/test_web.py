@@ -115,7 +115,7 @@ def test_visitors_cause_no_questions_to_the_leader(monkeypatch):
         questions.append(None)
         return busy_status()
 
-    with on_a_port(site.monitoring, ask, pytest.fail) as address:
+    with on_a_port(site.monitoring, site.Site(), ask, pytest.fail) as address:
         assert [fetch(address, path).status for path in ("/metrics", "/status.json", "/dashboard.json")] == [200] * 3
     assert len(questions) == 1
 
@@ -130,6 +130,6 @@ def test_a_failure_of_sampling_reaches_the_owner(monkeypatch):
             raise RuntimeError("one bad sample")
         return status
 
-    with on_a_port(site.monitoring, ask, failures.append):
+    with on_a_port(site.monitoring, site.Site(), ask, failures.append):
         wait_until(lambda: failures)
     assert str(failures[0]) == "one bad sample"

@@ -53,12 +53,13 @@ def command_line(side):
 
 def read_help(page):
     usage = re.search(r"Usage:.*\[OPTIONS\](.*)", page)[1].split()
-    yield f"needs {sum(not word.startswith('[') for word in usage)} arguments"
+    needed = sum(not word.startswith("[") for word in usage)
+    yield from (f"takes {count} arguments" for count in range(needed, len(usage) + 1))
     for flags in re.findall(r"^\W{1,6}?((?:--?[a-z][a-z-]*[ ,]+)+)", page, re.MULTILINE):
         yield from flags.replace(",", " ").split()
 
 
 def test_every_command_and_flag_is_still_there(old, new):
     before = command_line(old)
-    assert before >= {"averager --version", "averager serve --join", "averager revoke needs 2 arguments", "demo --data"}
+    assert before >= {"averager --version", "averager serve --join", "averager revoke takes 2 arguments", "demo --data"}
     assert sorted(before - command_line(new)) == []

@@ -1,6 +1,7 @@
 """A user's program, which workers run against one release or another. It knows only the public API."""
 
 import io
+import itertools
 import logging
 import pickle
 
@@ -64,6 +65,12 @@ class Trainer:
 
     def set_learning_rate(self, rate):
         self._optimizer.param_groups[0]["lr"] = rate
+
+    def log(self, **values):
+        self._optimizer.log(**values)
+
+    def draw(self, length):
+        return list(itertools.islice(averager_client.SwarmSampler(length, self._averager), length))
 
     def train_on(self, batches):
         """Each batch is made from its number, so that a resumed trainer can go on with the same data."""

@@ -69,13 +69,23 @@ def time_out_unaware_and_lose_the_leader(world, machine):
     return time_out_unaware(world, machine) + SILENCE_SECONDS
 
 
+def pause(world, machine):
+    (server := world.programs[machine]).steer("paused")
+    last_plan = world.last_plan
+    world.run(2 * SILENCE_SECONDS)
+    require(world.last_plan is last_plan, "a round was planned in a pause")
+    require(len({trainer.history.id for trainer in world.trainers}) == 1, "trainers have paused at different steps")
+    server.steer("running")
+    return 1
+
+
 _FAULTS = [kill, freeze, cut_off, reset]
 NODE_FAULTS = [
     *itertools.product(_FAULTS, "abd"),
     *itertools.product([time_out], "ab"),
     *itertools.product([time_out_unaware, time_out_unaware_and_lose_the_leader, kill_with_the_leader], "b"),
 ]
-TRAINER_FAULTS = list(itertools.product(_FAULTS, "abd"))
+TRAINER_FAULTS = [*itertools.product(_FAULTS, "abd"), (pause, "a")]
 
 
 def nodes(phases, point, fault, victim):
@@ -132,7 +142,14 @@ def whole_trainers(phases, point, fault, victim):
             world.run(fault(world, world.machines["abcd".index(victim)]))
             staging.heal(world)
             world.invariants.conclude()
+            _require_whole_credits(server.node)
         return True
+
+
+def _require_whole_credits(node):
+    """Of a keeper's peer, which has seen some steps and been told of the others."""
+    chronicle = next(node.chronicles.latest())
+    require(sum(chronicle.credits.values()) >= chronicle.history.samples, f"a step is not credited: {chronicle}")
 
 
 def sweep(story, phases, faults):

@@ -1,97 +1,122 @@
-// Strangers choose the names shown here, so text enters the page only as text nodes, never as markup.
+// Asks the peer for its view of the swarm, and keeps the page in line with that.
 
+import { element, patch, shape } from "./dom.js";
 import { drawPlot } from "./plot.js";
 
-const POLL_MS = 2000;
-const TIMEOUT_MS = 10000;
-
-const number = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
-const duration = (seconds) => (seconds > 0 && seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`);
-
-const PLOTS = {
-  round_seconds: { format: duration, empty: "No rounds yet" },
-  samples_per_second: { format: number, empty: "No trainers yet" },
-  members: { format: number, counts: true },
-};
+const POLL_MS = 1000;
+const TIMEOUT_MS = 4000;
+const STALE_MS = 5000; // the peer takes a sample every 2 s
+const ALARMING_PULSES = ["No leader", "Stalled"];
 
 const byId = (id) => document.getElementById(id);
+const clockTime = (date) => date.toLocaleTimeString();
+const name = (text) => element("bdi", { title: text }, text);
 
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children);
-  return node;
-}
+let shown = null; // the last state, and when it came
+let notice = "";
+let runOrder = []; // as this page first saw them
 
-function bar(fraction) {
-  const fill = element("span");
-  fill.style.width = `${100 * fraction}%`;
-  return element("span", "bar", fill);
-}
-
-function cell({ text, tag, bar: fraction, alarming }, column) {
-  const node = element("td", column.numeric && "numeric", element("bdi", "", text));
-  node.classList.toggle("alarming", alarming);
-  if (tag) node.append(element("span", `tag ${tag}`, tag));
-  if (fraction !== null) node.append(bar(fraction));
-  return node;
+function cell({ text, tag, bar, alarming }, column) {
+  const fill = bar !== null && shape("svg", { class: "bar" }, shape("rect", { width: `${100 * bar}%`, height: 6, rx: 3 }));
+  const classes = [column.numeric && "numeric", alarming && "alarming"].filter(Boolean).join(" ");
+  return element("td", { class: classes }, name(text), tag && element("span", { class: `tag ${tag}` }, tag), fill);
 }
 
 function heading({ title, explanation, numeric }) {
-  return Object.assign(element("th", numeric && "numeric", title), { title: explanation, scope: "col" });
+  return element("th", { class: numeric && "numeric", title: explanation, scope: "col" }, title);
 }
 
-function table(columns, rows) {
-  const head = element("thead", "", element("tr", "", ...columns.map(heading)));
-  const lines = rows.map((row) => element("tr", "", ...row.map((entry, index) => cell(entry, columns[index]))));
-  return element("div", "scroller", element("table", "", head, element("tbody", "", ...lines)));
+function row(cells, columns) {
+  const key = !columns[0].numeric && cells[0].text;
+  return element("tr", { "data-key": key }, ...cells.map((entry, index) => cell(entry, columns[index])));
 }
 
 function section({ title, summary, columns, rows, notes }) {
+  const head = element("thead", {}, element("tr", {}, ...columns.map(heading)));
+  const body = element("tbody", {}, ...rows.map((cells) => row(cells, columns)));
   return element(
     "section",
-    "",
-    element("header", "", element("h2", "", title), element("p", "", summary)),
-    ...(rows.length ? [table(columns, rows)] : []),
-    element("ul", "notes", ...notes.map((note) => element("li", "", note))),
+    { "data-key": title },
+    element("header", {}, element("h3", {}, title), element("p", { title: summary }, summary)),
+    element("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": title }, element("table", {}, head, body)),
+    element("ul", { class: "notes" }, ...notes.map((note) => element("li", {}, note))),
   );
 }
 
-function showSections(sections) {
-  const parent = byId("sections");
-  const selection = getSelection();
-  if (!selection.isCollapsed && parent.contains(selection.anchorNode)) return; // somebody is copying an address
-  const scrollers = () => [...parent.querySelectorAll(".scroller")];
-  const offsets = scrollers().map((scroller) => scroller.scrollLeft);
-  parent.replaceChildren(...sections.map(section));
-  scrollers().forEach((scroller, index) => scroller.scrollTo(offsets[index] ?? 0, 0));
+function canvas(plots, index) {
+  return plots[index] && shape("svg", { "data-plot": index, role: "img", "aria-label": plots[index].title });
 }
 
-function legendEntry({ name, points }, index, format) {
-  const latest = points.length ? format(points.at(-1)[1]) : "-";
-  return element("li", `series${index}`, element("bdi", "", name), element("b", "", latest));
+function answer({ topic, text, detail, alarming }, plot) {
+  return element(
+    "div",
+    { class: alarming ? "answer alarming" : "answer" },
+    element("h3", {}, topic),
+    element("p", { class: "text" }, name(text)),
+    element("p", { class: "detail", title: detail }, detail),
+    plot,
+  );
 }
 
-function showPlots(plots) {
-  const oldestSeconds = plots.members[0].points[0][0];
-  for (const [id, options] of Object.entries(PLOTS)) {
-    const legend = plots[id].map((series, index) => legendEntry(series, index, options.format));
-    byId(id).querySelector("ul").replaceChildren(...legend);
-    drawPlot(byId(id).querySelector("svg"), plots[id], oldestSeconds, options);
+function figure(plots, index) {
+  const { title, kind, latest } = plots[index];
+  const caption = element("figcaption", {}, element("h3", {}, name(title)), element("b", {}, latest));
+  return element("figure", { "data-key": `${kind} ${title}` }, caption, canvas(plots, index));
+}
+
+function run({ key, title, answers, plots, sections }) {
+  return element(
+    "article",
+    { "data-key": key },
+    element("h2", {}, name(title)),
+    element("div", { class: "answers" }, ...answers.map((each, index) => answer(each, index < 2 && canvas(plots, index)))),
+    element("div", { class: "tables" }, ...sections.map(section)),
+    element("div", { class: "plots" }, ...[...plots.keys()].slice(2).map((index) => figure(plots, index))),
+  );
+}
+
+function welcome(howToJoin) {
+  return element(
+    "div",
+    { class: "welcome", "data-key": "welcome" },
+    element("h2", {}, "No trainers yet"),
+    element("p", {}, "Join from a training script, with the swarm's secret or an invite if it has one:"),
+    element("code", {}, howToJoin),
+  );
+}
+
+function draw({ headline, troubles, how_to_join: howToJoin, runs, sections }) {
+  const byKey = new Map(runs.map((each) => [each.key, each]));
+  runOrder = [...new Set([...runOrder.filter((key) => byKey.has(key)), ...byKey.keys()])];
+  patch(byId("headline"), [new Text(headline)]);
+  patch(document.querySelector("main"), [
+    element("ul", { class: "troubles" }, ...troubles.map((trouble) => element("li", {}, trouble))),
+    ...(runs.length ? runOrder.map((key) => run(byKey.get(key))) : [welcome(howToJoin)]),
+    ...sections.map(section),
+  ]);
+  for (const svg of document.querySelectorAll("[data-plot]")) {
+    drawPlot(svg, byKey.get(svg.closest("article").dataset.key).plots[svg.dataset.plot]);
   }
+  // A table keeps the room that it has once needed, so that trainers who come and go do not shift the page.
+  for (const scroller of document.querySelectorAll(".scroller")) scroller.style.minHeight = `${scroller.offsetHeight}px`;
 }
 
-function showPulse(state, text) {
-  document.body.className = state;
-  if (byId("pulse").textContent !== text) byId("pulse").textContent = text; // screen readers announce each change
+function showFreshness() {
+  const isStale = shown && Date.now() - shown.at > STALE_MS;
+  const pulse = isStale ? "No answer" : (shown?.state.pulse ?? "Connecting");
+  document.body.className = isStale ? "stale" : pulse === "Live" ? "live" : ALARMING_PULSES.includes(pulse) ? "troubled" : "";
+  patch(byId("pulse"), [new Text(pulse)]);
+  patch(byId("notice"), [new Text(isStale ? `These figures are from ${clockTime(shown.at)}.` : notice)]);
 }
 
-function show({ overview, plots }) {
-  byId("headline").textContent = overview.headline;
-  byId("troubles").replaceChildren(...overview.troubles.map((trouble) => element("li", "", trouble)));
-  showSections(overview.sections);
-  showPlots(plots);
-  showPulse(...(overview.has_leader ? ["live", "Live"] : ["leaderless", "No leader"]));
+function take(state) {
+  const hasRestarted = shown && shown.state.peer !== state.peer;
+  if (hasRestarted) notice = `The peer restarted before ${clockTime(new Date())}.`;
+  if (hasRestarted || shown?.state.sampled_at !== state.sampled_at) {
+    shown = { state, at: new Date() };
+    draw(state);
+    showFreshness();
+  }
 }
 
 async function fetchState() {
@@ -106,8 +131,9 @@ async function fetchState() {
 async function poll() {
   const state = await fetchState();
   setTimeout(poll, POLL_MS);
-  if (state) show(state);
-  else showPulse("lost", "The peer does not answer");
+  if (state) take(state);
 }
 
+addEventListener("resize", () => shown && draw(shown.state));
+setInterval(showFreshness, POLL_MS / 2);
 poll();

@@ -1,75 +1,79 @@
-// A line plot of series whose points are [seconds ago, value], the oldest first.
+// A line plot of [x, value] points. For a metric x is the step, and otherwise the seconds from now.
 
-const MARGIN = { left: 52, right: 14, top: 10, bottom: 24 };
-const TIME_STEPS_SECONDS = [15, 30, 60, 120, 300, 600];
+import { patch, shape } from "./dom.js";
+
+const MARGIN = { left: 48, right: 16, top: 8, bottom: 22 };
+const TIME_STEPS_SECONDS = [15, 30, 60, 120, 300, 600, 900];
 const SHORTEST_SPAN_SECONDS = 60;
-const MOST_TICKS = 4;
+const TICK_SPACING = { x: 90, y: 32 };
 
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 }).format;
+const isExtreme = (value) => value && !(Math.abs(value) >= 1e-3 && Math.abs(value) < 1e12);
+const number = (value) => (isExtreme(value) ? value.toExponential(1) : compact(value));
+const duration = (seconds) => (seconds > 0 && seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`);
+const ago = (seconds) => (seconds === 0 ? "now" : seconds % 60 ? `−${-seconds} s` : `−${-seconds / 60} min`);
 
-const multiples = (step, count) => Array.from({ length: count + 1 }, (_, index) => index * step);
+const KINDS = {
+  metric: { format: number, empty: "No values yet" },
+  rate: { format: number, empty: "No trainers yet" },
+  seconds: { format: duration, empty: "No rounds yet" },
+  count: { format: number, empty: "No trainers yet" },
+};
 
-// From 0 to past the highest value, in steps of 1, 2 or 5 times a power of ten.
-function valueTicks(highest, smallestStep) {
-  const rough = Math.max(highest / MOST_TICKS, smallestStep);
+// The least of 1, 2 or 5 times a power of ten that is at least this.
+function roundStep(rough) {
   const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  return multiples(step, Math.floor(highest / step) + 1);
+  return power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
 }
 
-function timeTicks(spanSeconds) {
-  const step = TIME_STEPS_SECONDS.find((step) => spanSeconds / step <= MOST_TICKS) ?? spanSeconds;
-  return multiples(step, Math.floor(spanSeconds / step));
+function multiples(step, first, last) {
+  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * step + 0);
 }
 
-function ago(seconds) {
-  if (seconds === 0) return "now";
-  return seconds % 60 ? `−${seconds} s` : `−${seconds / 60} min`;
+function valueAxis(values, kind, height) {
+  const [lowest, highest] = [kind === "metric" ? Math.min(...values) : 0, Math.max(...values)];
+  const span = Math.max(highest - lowest, Math.abs(highest) / 100) || 1;
+  const step = roundStep(Math.max((span * TICK_SPACING.y) / height, kind === "count" ? 1 : 0));
+  const ticks = multiples(step, Math.floor(lowest / step), Math.floor(highest / step) + 1);
+  return { from: ticks[0], to: ticks.at(-1), ticks, format: KINDS[kind].format };
 }
 
-function axes(ticks, spanSeconds, { x, y }, format) {
+function stepAxis(points, width) {
+  const to = points.at(-1)[0];
+  const step = roundStep(Math.max((to * TICK_SPACING.x) / width, 1));
+  return { from: 0, to, ticks: multiples(step, 0, Math.floor(to / step)), format: (tick) => (tick ? number(tick) : "step 0") };
+}
+
+function timeAxis(points, width) {
+  const span = Math.max(-points[0][0], SHORTEST_SPAN_SECONDS);
+  const step = TIME_STEPS_SECONDS.find((seconds) => seconds >= (span * TICK_SPACING.x * 0.7) / width) ?? span;
+  return { from: -span, to: 0, ticks: multiples(step, Math.ceil(-span / step), 0), format: ago };
+}
+
+const scale = ({ from, to }, start, end) => (value) => +(start + ((value - from) / (to - from)) * (end - start)).toFixed(1);
+
+function curve(points, x, y, bottom, kind) {
+  const segment = ([at, value]) => (kind === "count" ? `H${x(at)}V${y(value)}` : `L${x(at)},${y(value)}`);
+  const [[firstAt, first], [lastAt, last]] = [points[0], points.at(-1)];
+  const line = `M${x(firstAt)},${y(first)}${points.slice(1).map(segment).join("")}`;
   return [
-    ...ticks.flatMap((value) => [
-      shape("line", { x1: x(spanSeconds), x2: x(0), y1: y(value), y2: y(value) }),
-      shape("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)),
-    ]),
-    ...timeTicks(spanSeconds).map((age) => shape("text", { x: x(age), y: y(0) + 18, "text-anchor": "middle" }, ago(age))),
+    shape("path", { class: "area", d: `${line}V${bottom}H${x(firstAt)}Z` }),
+    shape("path", { class: "line", d: line }),
+    shape("circle", { cx: x(lastAt), cy: y(last), r: 3 }),
   ];
 }
 
-function curve(points, index, { x, y }, counts) {
-  const segment = ([age, value]) => (counts ? `H${x(age)}V${y(value)}` : `L${x(age)},${y(value)}`);
-  const [[firstAge, first], [lastAge, last]] = [points[0], points.at(-1)];
-  const line = `M${x(firstAge)},${y(first)}${points.slice(1).map(segment).join("")}`;
-  return shape(
-    "g",
-    { class: `series${index}` },
-    shape("path", { class: "area", d: `${line}V${y(0)}H${x(firstAge)}Z` }),
-    shape("path", { class: "line", d: line }),
-    shape("circle", { cx: x(lastAge), cy: y(last), r: 3 }),
-  );
-}
-
-export function drawPlot(svg, series, oldestSeconds, { format, empty, counts = false }) {
+export function drawPlot(svg, { kind, points }) {
+  if (!points.length) return patch(svg, [shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, KINDS[kind].empty)]);
   const { width, height } = svg.getBoundingClientRect();
-  const values = series.flatMap(({ points }) => points.map(([, value]) => value));
-  if (!values.length) {
-    svg.replaceChildren(shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, empty));
-    return;
-  }
-  const ticks = valueTicks(Math.max(...values) || 1, counts ? 1 : 0);
-  const spanSeconds = Math.max(oldestSeconds, SHORTEST_SPAN_SECONDS);
-  const scale = {
-    x: (age) => width - MARGIN.right - (age / spanSeconds) * (width - MARGIN.left - MARGIN.right),
-    y: (value) => height - MARGIN.bottom - (value / ticks.at(-1)) * (height - MARGIN.top - MARGIN.bottom),
-  };
-  svg.replaceChildren(
-    ...axes(ticks, spanSeconds, scale, format),
-    ...series.flatMap(({ points }, index) => (points.length ? curve(points, index, scale, counts) : [])),
-  );
+  const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
+  const across = (kind === "metric" ? stepAxis : timeAxis)(points, right - MARGIN.left);
+  const up = valueAxis(points.map(([, value]) => value), kind, bottom - MARGIN.top);
+  const [x, y] = [scale(across, MARGIN.left, right), scale(up, bottom, MARGIN.top)];
+  patch(svg, [
+    ...up.ticks.map((tick) => shape("line", { x1: MARGIN.left, x2: right, y1: y(tick), y2: y(tick) })),
+    ...up.ticks.map((tick) => shape("text", { x: MARGIN.left - 6, y: y(tick) + 4, "text-anchor": "end" }, up.format(tick))),
+    ...across.ticks.map((tick) => shape("text", { x: x(tick), y: bottom + 16, "text-anchor": "middle" }, across.format(tick))),
+    ...curve(points, x, y, bottom, kind),
+  ]);
 }

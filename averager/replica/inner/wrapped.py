@@ -1,7 +1,8 @@
 """The optimizers and schedulers that a script has handed over. They outlast any one replica that is built on them."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -43,6 +44,18 @@ class WrappedOptimizers:
                 if "closure" in str(error).lower():  # SAM and its like declare it as optional
                     raise _unsupported_step(optimizer) from error
                 raise
+
+    @contextmanager
+    def scaling_lr(self, scale: float) -> Iterator[None]:
+        """Only inside, since a scheduler may build on the last rate, or overwrite it."""
+        rates = [(group, group["lr"]) for group in self.groups if scale != 1 and group.get("lr") is not None]
+        for group, rate in rates:
+            group["lr"] = rate * scale
+        try:
+            yield
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
 
     def switch_mode(self, mode: Literal["train", "eval"]) -> None:
         """Through their classes, since the wrapper takes over the instances' methods."""

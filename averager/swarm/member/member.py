@@ -15,8 +15,10 @@ from averager.swarm.member.head_starts import HeadStarts
 from averager.swarm.member.held import Held, HeldPlans, Slot
 from averager.swarm.member.trainers import HostedKeeper, HostedTrainer
 from averager.swarm.state import NodeState
+from averager.text import quoted
 from averager.wire import pb
-from averager.wire.features import lack_of, needed_by
+from averager.wire.cursors import set_claim
+from averager.wire.features import CONTROLS, lack_of, needed_by
 from averager.wire.history import advance_training
 from averager.wire.manifests import paginate
 from averager.wire.phases import is_first, is_last, next_phase
@@ -35,7 +37,8 @@ class _Pending:
 
 class Member:
     def __init__(self, state: NodeState) -> None:
-        self._clock, self._outbox, self._peers, _, self._ledger, _ = state
+        self._clock, self._outbox, self._peers, self._ledger = state.clock, state.outbox, state.peers, state.ledger
+        self._directives, self._chronicles = state.directives, state.chronicles
         self.trainers: dict[str, HostedTrainer] = {}
         self.keepers: dict[str, HostedKeeper] = {}
         self._pending: dict[Slot, _Pending] = {}
@@ -73,6 +76,10 @@ class Member:
         self.trainers[trainer].info.training.CopyFrom(training)
         self.changed = True
 
+    def claim(self, trainer: str, claim: pb.Claim) -> None:
+        set_claim(self.trainers[trainer].info, claim)
+        self.changed = True
+
     def offer(self, offer: pb.Offer, manifest: Sequence[pb.TensorSpec] = ()) -> None:
         earlier = self._pending.get(slot := (offer.trainer, offer.key))
         if earlier and earlier.offer.serial == offer.serial:
@@ -101,7 +108,7 @@ class Member:
         self.head_starts.on_withdrawal((trainer, key))
         for held in self._held.naming((trainer, key)):
             if held.progress.stage != pb.STAGE_STAGED:  # the exchange must stop reading the trainer's tensors
-                self._fail(held.plan, f"trainer {self.trainers[trainer].info.name!r} stopped waiting")
+                self._fail(held.plan, f"trainer {quoted(self.trainers[trainer].info.name)} stopped waiting")
 
     # Inputs from the peer.
 
@@ -130,7 +137,8 @@ class Member:
     def drop_unsupported(self, leader: pb.PeerInfo) -> None:
         """Ends the offers and attempts that a leader lacks the features for, so that it is never sent them."""
         for slot, pending in list(self._pending.items()):
-            if reason := lack_of(pending.needs, leader):
+            is_steered = self._directives.controls_of(self.trainers[slot[0]].info.run) != pb.Controls()
+            if reason := lack_of(pending.needs | {CONTROLS} if is_steered else pending.needs, leader):
                 self.refuse(*slot, pb.FAULT_PEER, reason)
         for attempt in [held.plan.attempt for held in self._held if held.needs.difference(leader.features)]:
             self._on_verdict(pb.Verdict(attempt=attempt, reason="the new leader lacks a feature that it needs"))
@@ -198,6 +206,7 @@ class Member:
         peers, plans = self._peers, [held.plan for held in self._held]
         hello = pb.Hello(peer=peers.me, term=peers.term, plans=plans, ledger=self._ledger, report=self.report())
         hello.furthest.extend(self._ledger.furthest)
+        hello.chronicles.extend(self._chronicles.latest())
         return hello
 
     def report(self) -> pb.Report:
@@ -244,6 +253,8 @@ class Member:
                 for pending in self._pending.values():
                     if pending.offer.digest == order.describe:
                         return [pb.Notice(manifest=page) for page in paginate(order.describe, pending.manifest)]
+            case "chronicle":
+                self._chronicles.learn(order.chronicle)
             case "wish":
                 self._outbox.emit(ServeState(order.wish))
         return []
@@ -281,6 +292,7 @@ class Member:
         self.changed = True
         if verdict.commit:
             self._ledger.record(held.plan)
+            self._chronicles.record(held.plan)
         # Others may have committed while this peer was cut off. Its offers then go again, with weight 0.
         deliver = verdict.commit and held.progress.stage == pb.STAGE_STAGED
         self._outbox.emit(EndExchange(held.plan, deliver))
@@ -292,7 +304,8 @@ class Member:
     def _offer_again(self, held: Held, reason: str) -> None:
         planned, ahead = self._planned_offers(held), self._offers_based_on(held)
         if planned or ahead:
-            self._outbox.log(f"Round {held.plan.round} of run {held.plan.run!r} starts again: {reason}", warning=True)
+            which = f"Round {held.plan.round} of run {quoted(held.plan.run)}"
+            self._outbox.log(f"{which} starts again: {reason}", warning=True)
         for pending in planned:
             pending.offer.failures, pending.reason = limits.after(pending.offer.failures, limits.FAILURES), ""
         for pending in ahead:

@@ -1,16 +1,20 @@
 """The trainers and keepers that a peer hosts, and what the leader has said of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from averager.identity import invite_of, name_prefix
 from averager.swarm.state import Clock
+from averager.text import quoted
 from averager.wire import pb
+from averager.wire.cursors import settled
 from averager.wire.history import history_after, rank_of
 
 
 @dataclass(slots=True)
 class HostedTrainer:
     info: pb.Trainer
+    _leases: Sequence[pb.Lease] = ()
     _deserted_at: float | None = None
     _head_status: pb.HeadStatus | None = None
 
@@ -29,7 +33,15 @@ class HostedTrainer:
         info.name, info.seniority, info.deserted_by = after
         if not standing.deserted_by or self._deserted_at is None:
             self._deserted_at = now if standing.deserted_by else None
-        return after != before
+        self._leases = standing.leases
+        granted = [(claim, lease) for claim in info.claims if claim.count and (lease := self.lease_for(claim))]
+        for claim, lease in granted:
+            claim.CopyFrom(settled(claim, lease))
+        return after != before or bool(granted)
+
+    def lease_for(self, claim: pb.Claim) -> pb.Lease | None:
+        name = claim.cursor.length, claim.serial
+        return next((lease for lease in self._leases if (lease.length, lease.serial) == name), None)
 
     def mark_deserted(self, by: str, now: float) -> None:
         if self._deserted_at is None:
@@ -42,8 +54,8 @@ class HostedTrainer:
         if not clock.reached(self._deserted_at + self.info.patience_seconds):
             return None
         return (
-            f"Run {self.info.run!r} has ended: trainer {self.info.deserted_by!r} left, too few remain for a "
-            f"round, and nobody arrived within {self.info.patience_seconds:g} s."
+            f"Run {quoted(self.info.run)} has ended: trainer {quoted(self.info.deserted_by)} left, too few remain "
+            f"for a round, and nobody arrived within {self.info.patience_seconds:g} s."
         )
 
 

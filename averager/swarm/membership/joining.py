@@ -14,9 +14,11 @@ class Joining:
         self._clock, self._outbox, self._peers, self._contacts = state.clock, state.outbox, state.peers, contacts
         self._missing_since: dict[str, float] = {}
         self._failures: dict[str, DialFailure] = {}
+        self._has_met_others = False
 
     def update(self) -> None:
         clock, peers = self._clock, self._peers
+        self._has_met_others |= len(peers.roster) > 1
         for address in self.addresses:
             if peers.id_by_address.get(address) in peers.roster:
                 self._missing_since.pop(address, None)
@@ -29,6 +31,11 @@ class Joining:
             elif answer is not None:
                 self._failures.pop(address, None)
                 peers.record_join(address, answer.peer.id)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether this peer is alone only because it has yet to reach its swarm."""
+        return len(self._peers.roster) == 1 and bool(self._missing_since) and not self._has_met_others
 
     def troubles(self) -> list[str]:
         return [f"cannot join {address}: {failure.reason}" for address, failure in self._failures.items()]

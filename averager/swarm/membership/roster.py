@@ -37,6 +37,7 @@ class PeerEntry:
     has_roster: bool = False
     standings: dict[str, pb.Standing] = field(default_factory=dict)  # as last sent
     plans: RecentPlans = field(default_factory=RecentPlans)  # likewise
+    revisions: dict[str, int] = field(default_factory=dict)  # of the chronicles that it has, by run
     progress: dict[str, pb.Progress] = field(init=False)  # by attempt, as last reported
     takes_changes: bool = field(init=False)
 
@@ -50,7 +51,8 @@ class PeerEntry:
 
 class Roster:
     def __init__(self, state: NodeState, contacts: Contacts, gone: set[str], order: Callable[[pb.PeerInfo], Any]):
-        self._clock, self._outbox, self._peers, self._revocations, _, self._directives = state
+        self._clock, self._outbox, self._peers = state.clock, state.outbox, state.peers
+        self._revocations, self._directives = state.revocations, state.directives
         self._contacts, self._order = contacts, order
         self._since = self._broadcast_at = now = state.clock.now
         self.has_changed = True  # since the last `announce`

@@ -7,7 +7,7 @@
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from averager import limits
@@ -73,6 +73,17 @@ class Run:
     entries: list[TrainerEntry]  # the longest-standing first
     keepers: list[KeeperEntry] = field(default_factory=list)
     hold: str = ""  # why no step can be taken just now
+    head: pb.History = field(default_factory=pb.History)
+    controls: pb.Controls = field(default_factory=pb.Controls)
+    cursors: list[pb.Cursor] = field(default_factory=list)  # beyond every lease
+
+    @property
+    def is_busy(self) -> bool:
+        return any(o.state == pb.OFFER_STATE_PLANNED for entry in self.entries for o in entry.offers.values())
+
+    @property
+    def is_able_to_move(self) -> bool:
+        return self.controls.state == pb.RUN_STATE_RUNNING and len(self.entries) >= self.min_trainers
 
     @property
     def min_trainers(self) -> int:
@@ -84,13 +95,13 @@ class Run:
 
 
 class TrainerRegistry:
-    def __init__(self, roster: Roster, annotate: Callable[[Run], None]) -> None:
+    def __init__(self, roster: Roster, annotate: Callable[[Run], None], on_lost: Callable[[TrainerEntry], None]):
         """`annotate` may add to a run's standings before they are sent."""
-        self._annotate = annotate
-        self._roster = roster
-        self._standings: dict[str, pb.Standing] = {}
+        self._roster, self._annotate, self._on_lost = roster, annotate, on_lost
+        self._known: dict[str, TrainerEntry] = {}  # as of the last look
         self._deserters: dict[str, str] = {}  # who left last, for the latest runs that are deserted
         self.keepers: list[KeeperEntry] = []
+        self.all_runs: list[Run] = []  # with those that are only kept
 
     def runs(self) -> dict[str, Run]:
         """Groups the reported trainers by run, admitting newcomers and releasing those that leave."""
@@ -104,20 +115,23 @@ class TrainerRegistry:
             self._release([entry for entry in entries if entry.trainer.leaving], run)
             if staying:
                 runs[name] = run
-        self._standings = {entry.id: entry.standing for entry in everyone.values()}
-        for run in self._with_keepers(runs):
+        for entry in self._known.values():
+            if entry.id not in everyone and entry.standing.seniority and not entry.standing.released:
+                self._on_lost(entry)
+        self._known, self.all_runs = everyone, self._with_keepers(runs)
+        for run in self.all_runs:
             self._annotate(run)
         for holder in list[Holder]([*everyone.values(), *self.keepers]):
             _send_standing(holder)
         return runs
 
-    def _with_keepers(self, runs: dict[str, Run]) -> Iterable[Run]:
+    def _with_keepers(self, runs: dict[str, Run]) -> list[Run]:
         """Gives the runs their keepers, and adds the runs that have nothing else."""
         hosts, kept = self._roster.followers.values(), dict(runs)
         self.keepers = [KeeperEntry(k, pb.Standing(trainer=k.id), host) for host in hosts for k in host.report.keepers]
         for keeper in self.keepers:
             kept.setdefault(keeper.replica.run, Run(keeper.replica.run, [])).keepers.append(keeper)
-        return kept.values()
+        return list(kept.values())
 
     def _group(self, everyone: dict[str, TrainerEntry]) -> dict[str, list[TrainerEntry]]:
         """By run. If the swarm is full, trainers that were admitted before keep their places."""
@@ -134,7 +148,8 @@ class TrainerRegistry:
     def _entries(self, follower: PeerEntry) -> list[TrainerEntry]:
         entries = {}
         for trainer in follower.report.trainers:
-            standing = self._standings.get(trainer.id) or pb.Standing(trainer=trainer.id)
+            known = self._known.get(trainer.id)
+            standing = known.standing if known else pb.Standing(trainer=trainer.id)
             entries[trainer.id] = TrainerEntry(trainer, standing, follower)
         for offer in follower.report.offers:
             if entry := entries.get(offer.trainer):

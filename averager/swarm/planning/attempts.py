@@ -16,10 +16,12 @@ from averager.swarm.links.penalties import Penalties
 from averager.swarm.links.speeds import Speeds
 from averager.swarm.links.stragglers import find_straggler
 from averager.swarm.membership.roster import Roster
+from averager.swarm.planning.chronicler import Chronicler
 from averager.swarm.planning.forecasts import Forecasts
 from averager.swarm.planning.plan_builder import participants_of
 from averager.swarm.planning.statistics import Statistics
 from averager.swarm.state import NodeState
+from averager.text import quoted
 from averager.wire import pb
 from averager.wire.clipping import find_understated_norm
 
@@ -53,9 +55,9 @@ class Attempts:
         statistics: Statistics,
         forecasts: Forecasts,
     ) -> None:
-        self._clock, self._outbox, self._peers, _, self._ledger, _ = state
+        self._clock, self._outbox, self._peers, self._ledger = state.clock, state.outbox, state.peers, state.ledger
         self._roster, self._penalties, self._speeds, self._statistics = roster, penalties, speeds, statistics
-        self._forecasts = forecasts
+        self._forecasts, self._chronicler = forecasts, Chronicler(state.chronicles)
         self.open: dict[str, Attempt] = {}
         self._started = Counter[int]()  # how many this leader has started in each of its terms
         self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts
@@ -73,6 +75,7 @@ class Attempts:
         if aborted := self._aborted.pop((plan.run, plan.key), None):
             _count_failure(aborted, plan)
         self._statistics.planned(plan)
+        self._chronicler.planned(plan)
         self._roster.send_plan(plan, attempt.participants)
 
     def adopt(self, peer: str, plans: list[pb.Plan]) -> None:
@@ -151,7 +154,8 @@ class Attempts:
         if found is None:
             return pb.Verdict(commit=True)
         (culprit, reducer), name_of = found, self._peers.name_of
-        reason = f"the values of trainer {culprit.name!r} are larger than it said, according to {name_of(reducer)}"
+        name = quoted(culprit.name)
+        reason = f"the values of trainer {name} are larger than it said, according to {name_of(reducer)}"
         self._penalties.sent_bad_values(culprit.peer, reducer, reason)
         return pb.Verdict(reason=reason)
 
@@ -214,12 +218,13 @@ class Attempts:
         if verdict.commit:
             self._ledger.record(plan)
             self._statistics.committed(plan)
+            self._chronicler.committed(plan, (self._roster.followers[peer] for peer in attempt.informed))
             if not attempt.adopted:
                 self._measure_links(attempt)
                 self._forecasts.announce(plan, self._clock.now - attempt.opened_at, self._new_id)
         else:
             self._aborted[plan.run, plan.key] = self.aborted(plan.run, plan.key, plan.round + 1) or plan
-            text = f"An attempt at round {plan.round} of run {plan.run!r} was aborted: {verdict.reason}"
+            text = f"An attempt at round {plan.round} of run {quoted(plan.run)} was aborted: {verdict.reason}"
             self._outbox.record_failure(text, log=False)  # its trainers' own peers log it
         verdict.attempt = plan.attempt
         order = pb.Order(verdict=verdict)

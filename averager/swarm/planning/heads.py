@@ -11,6 +11,7 @@ from averager.swarm.membership.runs import Holder, KeeperEntry, Run, TrainerEntr
 from averager.swarm.planning.first_vote import FirstVote
 from averager.swarm.planning.ranking import Ranking
 from averager.swarm.state import NodeState
+from averager.text import quoted
 from averager.wire import pb
 from averager.wire.greetings import is_dialable
 
@@ -36,7 +37,8 @@ class Heads:
         for entry in ranking.trainers:
             lineages.setdefault(entry.replica.lineage, []).append(entry)
         main = ranking.foremost.replica.lineage if ranking.foremost else b""
-        at_main_head = _mark_head([*lineages.get(main, ()), *run.keepers], ranking.head_of(main))
+        at_main_head = _mark_head([*lineages.get(main, ()), *run.keepers], head := ranking.head_of(main))
+        run.head = head or run.head
         common = _status_for_all(run, ranking)
         for lineage, entries in lineages.items():
             at_head = at_main_head if lineage == main else _mark_head(entries, ranking.head_of(lineage))
@@ -115,13 +117,14 @@ def _shut_out(entry: TrainerEntry, run: Run, guardian: Holder | None) -> None:
     """For a trainer whose lineage has no history that the run may go on from."""
     if guardian:
         reason = (
-            f"Run {run.name!r} is kept at step {guardian.history.step} on {guardian.name!r}, for another model or "
-            "other settings than this trainer's. Choose another run name, or start anew with `averager run reset`."
+            f"Run {quoted(run.name)} is kept at step {guardian.history.step} on {quoted(guardian.name)}, for another "
+            "model or other settings than this trainer's. Choose another run name, or start anew with "
+            "`averager run reset`."
         )
         entry.step_refusal = pb.Refusal(fault=pb.FAULT_MISMATCH, reason=reason)
     elif not _is_planned(entry):
         reason = (
-            f"Run {run.name!r} has been reset or rolled back, which has ended this trainer's history at step "
+            f"Run {quoted(run.name)} has been reset or rolled back, which has ended this trainer's history at step "
             f"{entry.history.step}. Start again without its checkpoint, and with an empty checkpoint_dir."
         )
         entry.step_refusal = pb.Refusal(fault=pb.FAULT_RUN_ENDED, reason=reason)
@@ -129,10 +132,11 @@ def _shut_out(entry: TrainerEntry, run: Run, guardian: Holder | None) -> None:
 
 
 def _why_rollback_waits(run: Run, directive: pb.Directive) -> str:
-    reasons = [f"run {run.name!r} has been rolled back to step {directive.rollback_step}, and waits for its keeper"]
-    reasons += [f"{keeper.name!r}: {keeper.replica.trouble}" for keeper in run.keepers if keeper.replica.trouble][:2]
+    step, stuck = directive.rollback_step, [keeper for keeper in run.keepers if keeper.replica.trouble]
+    reasons = [f"run {quoted(run.name)} has been rolled back to step {step}, and waits for its keeper"]
+    reasons += [f"{quoted(keeper.name)}: {keeper.replica.trouble}" for keeper in stuck[:2]]
     if run.keepers and not any(keeper.replica.lineage for keeper in run.keepers):
-        reasons.append(f"{run.keepers[0].name!r} holds nothing. If its files are gone, use `averager run reset`")
+        reasons.append(f"{quoted(run.keepers[0].name)} holds nothing. If its files are gone, use `averager run reset`")
     return "; ".join(reasons)
 
 

@@ -4,7 +4,7 @@ import math
 
 from averager.swarm.membership.runs import TrainerEntry
 from averager.swarm.state import Clock, KnownPeers, Ledger
-from averager.text import rank_in_words
+from averager.text import quoted, rank_in_words
 from averager.wire import pb
 from averager.wire.formats import FORMATS, tile_of
 from averager.wire.manifests import ManifestBuilder, first_difference
@@ -62,7 +62,8 @@ class Mismatches:
     def explain(self, reference: TrainerEntry, odd: TrainerEntry, key: str) -> str | None:
         """The refusal's text, once the manifests that it needs have arrived."""
         expected, found = reference.offers[key], odd.offers[key]
-        lead = f"This trainer does not fit run {reference.trainer.run!r} as trainer {reference.name!r} has it"
+        run, name = quoted(reference.trainer.run), quoted(reference.name)
+        lead = f"This trainer does not fit run {run} as trainer {name} has it"
         if expected.rank != found.rank:
             return (
                 f"{lead}: it uses {rank_in_words(found.rank)} here, and {rank_in_words(expected.rank)} there. "

@@ -10,7 +10,7 @@ from averager.swarm.links.penalties import Penalties
 from averager.swarm.links.shares import Candidate, assign_shares, chunk_values, fractions_of, slowest_seconds
 from averager.swarm.links.speeds import Speeds
 from averager.swarm.membership.roster import PeerEntry, Roster
-from averager.swarm.membership.runs import KeeperEntry, TrainerEntry
+from averager.swarm.membership.runs import KeeperEntry, Run, TrainerEntry
 from averager.swarm.planning.metadata_fallback import adapt_plan
 from averager.swarm.planning.steps import combine_steps
 from averager.swarm.state import NodeState
@@ -45,15 +45,13 @@ class PlanBuilder:
     def weight(self, offer: pb.Offer) -> float:
         return 0.0 if self._ledger.has_counted(offer.trainer, offer.key, offer.serial) else offer.weight
 
-    def build(
-        self, entries: list[TrainerEntry], keepers: list[KeeperEntry], key: str, round_number: int
-    ) -> Built | None:
+    def build(self, run: Run, entries: list[TrainerEntry], key: str, round_number: int) -> Built | None:
         """None while no peer can reduce. A keeper that would stand in a step's way is left out of it."""
         offers = [entry.offers[key] for entry in entries]
         is_kept = offers[0].HasField("step") and min(offer.failures for offer in offers) < _ATTEMPTS_WITH_KEEPERS
-        able = [keeper for keeper in keepers if is_kept and self._can_receive(keeper, offers)]
-        with_keepers = self._build(entries, able, key, round_number) if able else None
-        return with_keepers or self._build(entries, [], key, round_number)
+        able = [keeper for keeper in run.keepers if is_kept and self._can_receive(keeper, offers)]
+        with_keepers = self._build(run, entries, able, key, round_number) if able else None
+        return with_keepers or self._build(run, entries, [], key, round_number)
 
     def lay_out(self, plan: pb.Plan, values: int, needed: set[str], last_seconds: float = 0.0) -> frozenset[str]:
         """Gives a plan its shares and its size of chunks. Returns the peers that could have had a share, if any."""
@@ -66,7 +64,7 @@ class PlanBuilder:
         return frozenset(speeds)
 
     def _build(
-        self, entries: list[TrainerEntry], keepers: list[KeeperEntry], key: str, round_number: int
+        self, run: Run, entries: list[TrainerEntry], keepers: list[KeeperEntry], key: str, round_number: int
     ) -> Built | None:
         offers = [entry.offers[key] for entry in entries]
         result_dtype = dtype_of_mean(_most_chosen(offer.wire_dtype for offer in offers))
@@ -92,7 +90,7 @@ class PlanBuilder:
         holders_first = sorted(offers, key=lambda offer: bool(invite_of(offer.trainer)))
         steps = [offer.step for offer in holders_first if offer.HasField("step") and self.weight(offer)]
         plan = pb.Plan(
-            run=entries[0].trainer.run,
+            run=run.name,
             key=key,
             round=round_number,
             phase=offers[0].phase,
@@ -101,7 +99,7 @@ class PlanBuilder:
             result_dtype=result_dtype,
             exact_values=offers[0].exact_values,
             basis=offers[0].basis,
-            step=combine_steps(steps, entries[0]) if steps and is_last(offers[0].phase) else None,
+            step=combine_steps(steps, entries[0], run) if steps and is_last(offers[0].phase) else None,
         )
         if not (eligible := self.lay_out(plan, offers[0].values, set().union(*map(needed_by, offers)))):
             return None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from averager.swarm.links.penalties import Penalties
 from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.swarm.planning.attendance import Attendance
-from averager.text import list_names, suggest
+from averager.text import list_names, quoted, suggest
 from averager.wire import pb
 
 
@@ -45,7 +45,7 @@ class Readiness:
         run = self.run
         if len(run.entries) < self.min_trainers:
             reason = (
-                f"run {run.name!r} needs {self.min_trainers} trainers for a round and has only "
+                f"run {quoted(run.name)} needs {self.min_trainers} trainers for a round and has only "
                 f"{names_of(run.entries)}, in a swarm of {peers} peer(s)"
             )
             if others := [name for name in all_runs if name != run.name]:
@@ -61,14 +61,14 @@ class Readiness:
         if entry.id in self.suspended:
             return self.suspended[entry.id]
         if entry.trainer.paused:
-            return f"{entry.name!r} is paused"
+            return f"{quoted(entry.name)} is paused"
         if entry in self.offers:
-            return f"{entry.name!r} had no usable tensors for this round"
+            return f"{quoted(entry.name)} had no usable tensors for this round"
         if entry.offers:
-            return f"{entry.name!r} is waiting on key {list_names(entry.offers)}, not {self._key!r}"
+            return f"{quoted(entry.name)} is waiting on key {list_names(entry.offers)}, not {quoted(self._key)}"
         if self.is_step and entry.trainer.HasField("training") and not entry.at_head:
-            return f"{entry.name!r} is catching up"
-        return f"{entry.name!r} has not called {self.awaited_call}"
+            return f"{quoted(entry.name)} is catching up"
+        return f"{quoted(entry.name)} has not called {self.awaited_call}"
 
     def _find_suspended(self, penalties: Penalties) -> dict[str, str]:
         """Why trainers sit out, by id. Those with poor links do not, if the run cannot do without them."""

@@ -4,6 +4,7 @@
 - A round starts once `min_trainers` are ready, and either nobody else is expected or `patience` has passed.
 - An optimizer's step without any weight ends at that same moment, without a round.
 - A later phase admits only trainers that received the same mean in the phase before. It too waits `patience` for them.
+- A run that is paused or stopped starts no attempt.
 - Every offer that waits is told why. A new leader can do without all that is remembered here.
 
 Each `_plan…` method starts an attempt and returns None, or returns the reason why it cannot.
@@ -23,8 +24,9 @@ from averager.swarm.planning.mismatch import Mismatches, Signature, group_by_sha
 from averager.swarm.planning.plan_builder import PlanBuilder
 from averager.swarm.planning.readiness import Readiness, names_of
 from averager.swarm.planning.statistics import Statistics
+from averager.swarm.planning.steering import stop_reason, why_halted
 from averager.swarm.state import NodeState
-from averager.text import list_names
+from averager.text import list_names, quoted
 from averager.wire import pb
 from averager.wire.features import lack_of, needed_by
 from averager.wire.phases import is_first
@@ -44,7 +46,7 @@ class Scheduler:
         statistics: Statistics,
         key: str,
     ) -> None:
-        self._clock, self._outbox, self._peers, _, self._ledger, _ = state
+        self._clock, self._outbox, self._peers, self._ledger = state.clock, state.outbox, state.peers, state.ledger
         self._attempts, self._penalties, self._builder = attempts, penalties, builder
         self._mismatches, self._statistics, self._key = mismatches, statistics, key
         self._attendance = Attendance()
@@ -104,6 +106,10 @@ class Scheduler:
                     self._refuse(who, [entry], refusal.fault, refusal.reason)
                 elif self._is_stale(entry, offer):
                     self._refuse(who, [entry], pb.FAULT_BEHIND, "the run has moved on")
+            elif not who.is_step and who.run.controls.state == pb.RUN_STATE_STOPPED:
+                self._refuse(who, [entry], pb.FAULT_RUN_ENDED, stop_reason(who.run))
+        if reason := why_halted(who.run):
+            return reason
         if who.is_step and who.run.hold:
             return who.run.hold
         offering = who.in_state(pb.OFFER_STATE_READY)
@@ -173,7 +179,7 @@ class Scheduler:
         return "starting again from the first phase"
 
     def _plan_with(self, who: Readiness, entries: list[TrainerEntry]) -> str | None:
-        if (built := self._builder.build(entries, who.run.keepers, self._key, who.round)) is None:
+        if (built := self._builder.build(who.run, entries, self._key, who.round)) is None:
             return "no peer that every trainer can reach is free to reduce"
         self._attempts.start(*built, [who.offers[entry] for entry in entries])
         return None
@@ -186,7 +192,7 @@ class Scheduler:
         for entry in late:
             self._attendance.missed(entry.id)
         absence = f"{names_of(late)}, not ready after {seconds:g} s"
-        self._outbox.record_failure(f"Round {who.round} of run {who.run.name!r} goes without {absence}")
+        self._outbox.record_failure(f"Round {who.round} of run {quoted(who.run.name)} goes without {absence}")
 
     def _is_stale(self, entry: TrainerEntry, offer: pb.Offer) -> bool:
         """An optimizer that lost a step's mean can replay it or, if nobody has it, offer its work anew."""
@@ -256,7 +262,7 @@ class Scheduler:
                 return self._await(who, missing)
         elif others := who.others_than(ready + moved_on):
             return f"every ready trainer has weight 0, so the round waits for another: {who.why_idle(others)}"
-        reason = f"Every trainer of run {who.run.name!r} gave weight 0, so there is no mean. One must give more."
+        reason = f"Every trainer of run {quoted(who.run.name)} gave weight 0, so there is no mean. One must give more."
         self._refuse(who, ready, pb.FAULT_NO_WEIGHT, reason)
         return reason
 

@@ -5,11 +5,11 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
-from averager.swarm.membership.runs import TrainerEntry
-from averager.wire import pb
+from averager.swarm.membership.runs import Run, TrainerEntry
+from averager.wire import metrics, pb
 
 
-def combine_steps(steps: Sequence[pb.Step], at_head: TrainerEntry) -> pb.Step:
+def combine_steps(steps: Sequence[pb.Step], at_head: TrainerEntry, run: Run) -> pb.Step:
     """Takes the trainers' steps in order of precedence. Differing metadata become proposals, in that order."""
     unused = functools.reduce(operator.and_, (int.from_bytes(step.unused, "little") for step in steps))
     combined = pb.Step(history=steps[0].history, unused=unused.to_bytes(len(steps[0].unused), "little"))
@@ -17,7 +17,9 @@ def combine_steps(steps: Sequence[pb.Step], at_head: TrainerEntry) -> pb.Step:
     if at_head.standing.tally.HasField("furthest"):
         combined.furthest.CopyFrom(at_head.standing.tally.furthest)
     combined.tables.extend(steps[0].tables)
-    combined.fragments = steps[0].fragments
+    combined.fragments, combined.lr_scale = steps[0].fragments, run.controls.lr_scale
+    combined.metrics.extend(metrics.combined(metric for step in steps for metric in step.metrics))
+    combined.cursors.extend(run.cursors)
     votes = Counter(step.note for step in steps)
     if len(votes) == 1:
         combined.note = steps[0].note

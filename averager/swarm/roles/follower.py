@@ -23,7 +23,8 @@ from averager.wire.features import KEEPER
 
 class Follower:
     def __init__(self, state: NodeState, member: Member, stream_ids: Iterator[StreamId], choice: Follow) -> None:
-        self._clock, self._outbox, self._peers, self._revocations, _, self._directives = state
+        self._clock, self._outbox, self._peers = state.clock, state.outbox, state.peers
+        self._revocations, self._directives = state.revocations, state.directives
         self._member, self._plans, self._pace = member, RecentPlans(), Pace(state.clock)
         self.stream = next(stream_ids)
         self.leader = choice.leader

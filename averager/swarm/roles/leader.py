@@ -16,17 +16,22 @@ from averager.swarm.links.penalties import Penalties
 from averager.swarm.links.speeds import Speeds
 from averager.swarm.member.member import Member
 from averager.swarm.membership.contacts import Contacts
+from averager.swarm.membership.joining import Joining
 from averager.swarm.membership.roster import PeerEntry, Roster
 from averager.swarm.membership.runs import KeeperEntry, Run, TrainerEntry, TrainerRegistry
 from averager.swarm.planning.attempts import Attempts
+from averager.swarm.planning.chronicler import Chronicler
 from averager.swarm.planning.forecasts import Forecasts
 from averager.swarm.planning.heads import Heads
+from averager.swarm.planning.leases import Leases
 from averager.swarm.planning.mismatch import Mismatches
 from averager.swarm.planning.plan_builder import PlanBuilder
 from averager.swarm.planning.scheduler import Scheduler
 from averager.swarm.planning.statistics import Statistics
+from averager.swarm.planning.steering import steer
 from averager.swarm.state import NodeState
 from averager.swarm.state.pace import Pace
+from averager.text import quoted
 from averager.wire import pb
 from averager.wire.checks import check_notice
 from averager.wire.greetings import describe
@@ -36,8 +41,9 @@ _LINES_A_KEY = 4  # what its scheduler costs, beside its offers
 
 
 class Leader:
-    def __init__(self, state: NodeState, contacts: Contacts, member: Member, gone: set[str]) -> None:
-        self._clock, self._outbox, self._peers, self._revocations, self._ledger, self._directives = state
+    def __init__(self, state: NodeState, contacts: Contacts, joining: Joining, member: Member, gone: set[str]) -> None:
+        self._clock, self._outbox, self._peers, self._ledger = state.clock, state.outbox, state.peers, state.ledger
+        self._revocations, self._directives, self._chronicles = state.revocations, state.directives, state.chronicles
         self._peers.raise_term(limits.after(self._peers.term))
         self._clock.adopt_silence(self._clock.trusted_silence_seconds, is_trusted=True)
         self._member, self._pace = member, Pace(state.clock)
@@ -46,7 +52,9 @@ class Leader:
         self.runs: dict[str, Run] = {}
         self._trainers: dict[str, set[str]] = {}  # the ids in each
         self.statistics, self.speeds = Statistics(state.clock), Speeds()
-        self._registry = TrainerRegistry(self.roster, Heads(state).mark)
+        self._heads, self._chronicler = Heads(state), Chronicler(state.chronicles)
+        self._leases = Leases(state.chronicles, lambda: joining.is_pending)
+        self._registry = TrainerRegistry(self.roster, self._annotate, self._note_lost)
         self._peer_on: dict[StreamId, str] = {}
         self._penalties, self._mismatches = Penalties(state.clock, state.peers), Mismatches(state.clock, state.peers)
         builder = PlanBuilder(state, self.roster, self._penalties, self.speeds)
@@ -73,6 +81,16 @@ class Leader:
     @property
     def keepers(self) -> list[KeeperEntry]:
         return self._registry.keepers
+
+    @property
+    def all_runs(self) -> list[Run]:
+        """With those that are only kept."""
+        return self._registry.all_runs
+
+    @property
+    def busy_runs(self) -> set[str]:
+        with_attempts = {attempt.plan.run for attempt in self._attempts.open.values()}
+        return with_attempts | {name for name, run in self.runs.items() if run.is_busy}
 
     def waiting(self, entry: TrainerEntry) -> list[pb.Waiting]:
         """What a trainer was last told that its offers wait for."""
@@ -114,6 +132,8 @@ class Leader:
             if self._trainers != before:
                 self.statistics.keep_only(self._trainers)
                 self._forecasts.cancel_all()
+            for run in self.runs.values():
+                self.statistics.note_able(run.name, run.is_able_to_move)
             self._schedule(ended_runs=before.keys() - self.runs.keys())
         reported = sum(1 + len(follower.report.offers) for follower in self.roster.followers.values())
         self._pace.pause_after(reported + _LINES_A_KEY * len(self._active))
@@ -145,6 +165,8 @@ class Leader:
         self._ledger.merge(hello.ledger)
         for furthest in hello.furthest:
             self._ledger.furthest.reach(furthest.run, furthest.history)
+        for chronicle in hello.chronicles:
+            self._chronicles.learn(chronicle)
         self._admit(hello, stream, lambda order: self._outbox.emit(Send(stream, order)))
 
     def _admit(self, hello: pb.Hello, stream: StreamId | None, send: Callable[[pb.Order], None]) -> None:
@@ -176,6 +198,17 @@ class Leader:
     def _follower_on(self, stream: StreamId) -> PeerEntry | None:
         follower = self.roster.followers.get(self._peer_on.get(stream, ""))
         return follower if follower and follower.stream == stream else None
+
+    def _annotate(self, run: Run) -> None:
+        self._heads.mark(run)
+        steer(run, self._directives.controls_of(run.name))
+        self._chronicler.share(run)
+        self._leases.grant(run, self.runs.get(run.name))
+
+    def _note_lost(self, entry: TrainerEntry) -> None:
+        self.statistics.lost(entry.trainer.run, entry.name)
+        if entry.host.info.standalone and entry.host.info.id in self.roster.followers:  # else its peer's loss is named
+            self._outbox.record_failure(f"Lost: trainer {quoted(entry.name)}, which did not say that it was leaving")
 
     def _schedule(self, ended_runs: set[str]) -> None:
         under_way = {(attempt.plan.run, attempt.plan.key): attempt for attempt in self._attempts.open.values()}

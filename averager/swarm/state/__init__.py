@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from averager.swarm.state.chronicles import Chronicles
 from averager.swarm.state.clock import Clock
 from averager.swarm.state.directives import Directives
 from averager.swarm.state.ledger import Ledger
@@ -9,7 +10,7 @@ from averager.swarm.state.outbox import Outbox
 from averager.swarm.state.peers import KnownPeers
 from averager.swarm.state.revocations import Revocations
 
-__all__ = ["Clock", "Directives", "KnownPeers", "Ledger", "NodeState", "Outbox", "Revocations"]
+__all__ = ["Chronicles", "Clock", "Directives", "KnownPeers", "Ledger", "NodeState", "Outbox", "Revocations"]
 
 
 class NodeState(NamedTuple):
@@ -19,3 +20,4 @@ class NodeState(NamedTuple):
     revocations: Revocations
     ledger: Ledger
     directives: Directives
+    chronicles: Chronicles

@@ -1,4 +1,4 @@
-"""The latest directive that a node knows for each run. An era only rises, and only by the authority's signature."""
+"""The latest directives that a node knows for each run. An era only rises, and only by the authority's signature."""
 
 from collections.abc import Callable, Iterable
 
@@ -12,13 +12,17 @@ from averager.wire.checks import read_directive
 
 class Directives:
     def __init__(self, outbox: Outbox, is_genuine: Callable[[pb.SignedDirective], bool]) -> None:
-        self.by_run: dict[str, pb.Directive] = {}
-        self.signed_by_run: dict[str, pb.SignedDirective] = {}
+        self.by_run: dict[str, pb.Directive] = {}  # resets and rollbacks
         self.learnt = 0  # how many, replaced ones included
         self._outbox, self._is_genuine = outbox, is_genuine
+        self._with_controls: dict[str, pb.Directive] = {}
+        self._signed: dict[tuple[str, bool], pb.SignedDirective] = {}  # by run, and whether it has controls
 
     def signed(self) -> Iterable[pb.SignedDirective]:
-        return self.signed_by_run.values()
+        return self._signed.values()
+
+    def controls_of(self, run: str) -> pb.Controls:
+        return self._with_controls.get(run, pb.Directive()).controls
 
     def learn(self, directives: Iterable[pb.SignedDirective]) -> None:
         for signed in directives:
@@ -26,15 +30,13 @@ class Directives:
                 directive = read_directive(signed)
             except ProtocolError:
                 return
-            run = directive.run
+            run, has_controls = directive.run, directive.HasField("controls")
+            name, known = (run, has_controls), self._with_controls if has_controls else self.by_run
             # The bytes break a tie, so that all peers settle on the same one of two that were given at once.
-            if run in self.by_run and (directive.era, signed.directive) <= self._order_of(run):
+            if run in known and (directive.era, signed.directive) <= (known[run].era, self._signed[name].directive):
                 continue
-            if len({run, *self.by_run}) > limits.RUNS or not self._is_genuine(signed):
+            if len({run, *known}) > limits.RUNS or not self._is_genuine(signed):
                 return
-            self.by_run[run], self.learnt = directive, self.learnt + 1
-            self.signed_by_run[run] = pb.SignedDirective(directive=signed.directive, signature=signed.signature)
-            self._outbox.emit(SaveDirective(run, self.signed_by_run[run]))
-
-    def _order_of(self, run: str) -> tuple[int, bytes]:
-        return self.by_run[run].era, self.signed_by_run[run].directive
+            known[run], self.learnt = directive, self.learnt + 1
+            self._signed[name] = pb.SignedDirective(directive=signed.directive, signature=signed.signature)
+            self._outbox.emit(SaveDirective(run, self._signed[name]))

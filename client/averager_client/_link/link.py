@@ -35,6 +35,7 @@ class PeerLink:
         self._peer: Peer | None = None
         self._closing: concurrent.futures.Future[None] | None = None
         self._failure = ""
+        self._claiming = asyncio.Lock()  # a claim replaces the last
         self._opening: asyncio.Task[LocalAttachment | RemoteAttachment] | None = None
 
     def open(self, settings: PeerSettings, server: Address | None) -> Self:
@@ -110,6 +111,16 @@ class PeerLink:
         if confirm and status.refusal:
             raise (RunEnded if status.has_ended else PeerError)(status.refusal)
         return status
+
+    def claim(self, claim: pb.Claim) -> concurrent.futures.Future[pb.Lease]:
+        """The lease is empty if the link has closed meanwhile, or the swarm has none to give."""
+
+        async def wait_for_lease() -> pb.Lease:
+            async with self._claiming:
+                return await self._attachment.claim(claim)
+
+        self.require_open()
+        return background.submit(wait_for_lease())
 
     def request_state(self, request: pb.StateRequest) -> Pipe:
         return background.run(self._attachment.take(request))

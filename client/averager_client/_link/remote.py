@@ -25,7 +25,8 @@ from averager.transport.receiving import receive_values
 from averager.transport.streams import CRASHED, Call, StreamClosed, ask_status, unary
 from averager.wire import pb
 from averager.wire.checks import M, check_plan
-from averager.wire.features import ACKNOWLEDGE, WAITING_ALONE, lack_of, needed_by
+from averager.wire.cursors import set_claim, settled
+from averager.wire.features import ACKNOWLEDGE, LEASES, WAITING_ALONE, lack_of, needed_by
 from averager.wire.history import advance_training
 from averager.wire.manifests import paginate
 from averager.wire.phases import is_last
@@ -129,6 +130,15 @@ class RemoteAttachment:
                 return status
             session.end()  # a peer that has dropped this trainer answers with an empty status
         return pb.HeadStatus()
+
+    async def claim(self, claim: pb.Claim) -> pb.Lease:
+        request = pb.TrainerClaim(trainer=self.trainer.id, claim=claim)
+        while (session := await self._connection.session()) and LEASES in self._connection.peer.features:
+            if lease := await _ask_once(session, "Draw", request, pb.Lease):
+                if lease.length:
+                    set_claim(self.trainer, settled(claim, lease))  # for the next session
+                return lease
+        return pb.Lease()
 
     async def take(self, request: pb.StateRequest) -> Pipe:
         return self._connection.transfer(functools.partial(pull, request))

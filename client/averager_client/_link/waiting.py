@@ -35,11 +35,17 @@ class Deadline:
         """Returns whether the future was done in time. With a `reason`, a long wait is logged."""
         while not concurrent.futures.wait([future], min(self.seconds - self.elapsed_seconds, self._slice_seconds)).done:
             run_errands()
-            if self.elapsed_seconds >= self.seconds:
+            if not self.has_time_left(reason):
                 return False
-            if reason and self.elapsed_seconds > self._log_after:
-                self._log_after += min(self._log_after, 300.0)
-                logger.warning("No round yet after %d s: %s.", self.elapsed_seconds, reason().rstrip("."))
+        return True
+
+    def has_time_left(self, reason: Callable[[], str] | None) -> bool:
+        """For each turn of a wait."""
+        if self.elapsed_seconds >= self.seconds:
+            return False
+        if reason and self.elapsed_seconds > self._log_after:
+            self._log_after += min(self._log_after, 300.0)
+            logger.warning("No round yet after %d s: %s.", self.elapsed_seconds, reason().rstrip("."))
         return True
 
     def run(self, coroutine: Coroutine[Any, Any, T], reason: Callable[[], str]) -> T:

@@ -86,17 +86,33 @@ class SwarmWrapper(OptimizerFacade, Generic[W], abc.ABC):
         """The last round that this trainer took part in."""
         return self._progress.last_result
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The means of what the run's trainers have logged for the last swarm step, by samples."""
+        return dict(self._progress.metrics)
+
+    def log(self, /, **values: float | torch.Tensor) -> None:
+        """Notes values for the batch that the next `step()` takes in, without waiting for their device.
+
+        A name that is logged several times for one batch gets the mean. NaN and infinities are left out.
+        """
+        self._team.logbook.add(values)
+
     def step(self, closure: Callable[[], Any] | None = None, *, batch_size: int | torch.Tensor | None = None) -> Any:
         """Takes in one batch's gradients, and takes a swarm step if one is due.
 
         A batch with NaN or inf is dropped with a warning. After `RoundTimeout` the batch is kept for the next call.
         """
-        samples, losses = self._team.agree("step()", lambda: self._count_samples(batch_size)), []
-        if closure is not None:
-            self._delegate("step()", self._life.prepare_for_closure)
-            with torch.enable_grad():
-                self._team.agree("step()", lambda: losses.append(closure()))
-        self._delegate("step()", lambda: self._life.take_batch(samples))
+        losses = []
+        try:
+            samples = self._team.agree("step()", lambda: self._count_samples(batch_size))
+            if closure is not None:
+                self._delegate("step()", self._life.prepare_for_closure)
+                with torch.enable_grad():
+                    self._team.agree("step()", lambda: losses.append(closure()))
+            self._delegate("step()", lambda: self._life.take_batch(samples))
+        finally:
+            self._team.logbook.clear()
         return losses[0] if losses else None
 
     @torch.inference_mode(False)  # it is often called while evaluating, and inference tensors cannot be updated

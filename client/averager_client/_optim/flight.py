@@ -69,7 +69,9 @@ class Flight:
     def _is_alone(self) -> bool:
         link = self._trainer.link
         run = read_status(link.status()).runs.get(link.trainer.run)
-        return run is None or sum(OPTIMIZER_KEY in trainer.waiting for trainer in run.trainers) < run.min_trainers
+        if run is None or run.state != "running":
+            return True
+        return sum(OPTIMIZER_KEY in trainer.waiting for trainer in run.trainers) < run.min_trainers
 
     def _timeout(self) -> RoundTimeout:
         seconds, reason = self._trainer.timeout_seconds, self.round.reason().rstrip(".")

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from averager.compression.compressors.base import shapes_of
-from averager.errors import ConfigError, MismatchError, NonFiniteError
+from averager.errors import ConfigError, MismatchError, NonFiniteError, RunEnded
 from averager.replica.answers import checking
 from averager.replica.inner import WrappedOptimizers
 from averager.replica.replica import Replica, Tree
@@ -65,6 +65,7 @@ class Lifecycle(Generic[W]):
         if trainer.stop_optimizer is not None:
             trainer.stop_optimizer()
         trainer.stop_optimizer = self._mark_replaced
+        trainer.cursors = lambda: self.started[0].replica.readings.cursors if self.started else ()
         self._saver = Saver(self._trainable, self._copy_for_saver, self._restore)
 
     def report(self) -> tuple[Progress, Replica | None]:
@@ -72,7 +73,8 @@ class Lifecycle(Generic[W]):
         if self.started is None:
             return shown, None
         replica, result = self.started[0].replica, self.started[1].last_result
-        return shown._replace(step=replica.history.step, samples=replica.history.samples, last_result=result), replica
+        shown = shown._replace(step=replica.history.step, samples=replica.history.samples, last_result=result)
+        return shown._replace(metrics=replica.readings.means), replica
 
     def prepare_for_closure(self) -> None:
         self._wake()
@@ -81,19 +83,23 @@ class Lifecycle(Generic[W]):
     def take_batch(self, samples: list[int]) -> None:
         """`samples` are each rank's."""
         is_stale = self._wake()
-        (work, stepper), gradients = self._start(), None
+        (work, stepper), batch = self._start(), None
         with work.changing():
             work.adopt_edits()
             try:
                 if any(samples) and not is_stale:
-                    gradients = self._team.gradients(work.replica.weights, samples)
+                    batch = self._team.batch(work.replica.weights, samples)
             except NonFiniteError as error:
                 logger.warning("A batch is dropped: %s.", error)
-            if gradients is None:
+            if batch is None:
                 work.undo_poison()
-            work.add_batch(gradients, sum(samples))
+            work.add_batch(batch.gradients if batch else None, sum(samples))
+            work.add_metrics(batch.metrics if batch else ())
         try:
             self._method.advance(work, stepper)
+        except RunEnded:
+            self._saver.save_now()  # the script may never close its Averager
+            raise
         finally:  # it may have caught up before it failed
             self._saver.save_if_due(work.replica)
         self._warn_if_not_saveable(work)

@@ -2,6 +2,8 @@
 
 from time import monotonic
 
+from averager.errors import RunEnded
+from averager.wire import pb
 from averager_client._optim.stepper import Stepper
 from averager_client._optim.work import Work
 from averager_client._optim.work.changes import LocalSteps
@@ -25,7 +27,7 @@ class BySamples:
             return
         # The leader's answer costs a round trip, which is worth it only when the step may be near.
         is_near = work.held_samples + work.last_batch >= self._usual_samples
-        status = stepper.publish(confirm=is_near and not (stepper.overlaps and self._usual_samples))
+        status = _status_unless_stopped(stepper, confirm=is_near and not (stepper.overlaps and self._usual_samples))
         if status.donors:
             stepper.catch_up.to_head(returning=True)
         elif status.due or work.held_samples >= self._target:
@@ -44,7 +46,7 @@ class ByBatches:
         if not stepper.land(wait=work.is_next_due):
             return
         is_first = work.batches == 1 and stepper.last_result is None
-        status = stepper.publish(confirm=is_first or (work.is_due and not stepper.overlaps))
+        status = _status_unless_stopped(stepper, confirm=is_first or (work.is_due and not stepper.overlaps))
         if status.donors:
             stepper.catch_up.to_head(returning=True)
         if work.is_due or self._should_cut_short(status.due, is_late=stepper.catch_up.is_late):
@@ -58,3 +60,10 @@ class ByBatches:
             return False
         self._due_since = self._due_since or monotonic()
         return is_late or monotonic() - self._due_since >= self._patience_seconds / 2
+
+
+def _status_unless_stopped(stepper: Stepper, *, confirm: bool) -> pb.HeadStatus:
+    """The next offer would be refused too, but may be many batches away."""
+    if (status := stepper.publish(confirm=confirm)).stop:
+        raise RunEnded(status.stop)
+    return status

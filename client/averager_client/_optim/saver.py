@@ -96,6 +96,10 @@ class Saver:
             self._writer = threading.Thread(target=_write, args=[store, saved], name="averager-saver")
             self._writer.start()
 
+    def save_now(self) -> None:
+        if self._store:
+            self._save(self._store)
+
     def rescue(self) -> str:
         """Saves the state, moves it out of the way of the history that is to follow, and says where to."""
         if (store := self._store) is None:

@@ -35,6 +35,7 @@ class Collectives:
         self.global_ranks = set(dist.get_process_group_ranks(group))
         prefix = f"averager/{next(_serials[group.group_name])}"
         store = dist.PrefixStore(prefix, _store_of(group))  # type: ignore[attr-defined]
+        self.spare_store: Any = dist.PrefixStore("spare", store)  # type: ignore[attr-defined]
         self._own: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _TO_CONNECT)
         self._own._set_default_timeout(_NEVER)
 

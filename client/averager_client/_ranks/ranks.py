@@ -70,6 +70,7 @@ class Ranks:
         collectives = Collectives(group)
         self._collectives: Collectives | None = collectives
         self.rank, self.size, self.global_ranks = collectives.rank, collectives.size, collectives.global_ranks
+        self.store = collectives.spare_store  # for messages outside the lockstep
         self.on_failure: Callable[[], object] = lambda: None
         self._instructing: tuple[int, object] | None = None  # a thread, and the worker that it instructs
 

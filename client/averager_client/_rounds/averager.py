@@ -17,12 +17,13 @@ from averager.compression.compressors.base import Named, Payload
 from averager.compression.devices import finish_work, for_any_thread
 from averager.compression.setting import parse_compression, parse_reduction
 from averager.config.address import parse_destination
+from averager.config.secret import parse_secret
 from averager.config.settings import PeerSettings
 from averager.config.values import parse_count, parse_name, parse_number
 from averager.errors import ConfigError, RunEnded
 from averager.identity import name_prefix, new_id
 from averager.monitor.report import read_status
-from averager.security.access import invite_in
+from averager.security.access import directions_in, invite_in
 from averager.wire import pb
 from averager.wire.features import own_features
 from averager.wire.manifests import require_same_model
@@ -42,11 +43,15 @@ from averager_client._rounds.round import Round
 _KEYS_KEPT = 1024
 
 
+class _Default(str):
+    """Tells a default from the same name when a script gives it."""
+
+
 class Averager:
     """Averages tensors with the other trainers of a run.
 
     Args:
-        run: Trainers with the same run name average together.
+        run: Trainers with the same run name average together. It defaults to the invite's, if that names one.
         name: Shown to others. It defaults to the host's name, and is made unique on a clash.
         compression: "fp32" (or "none"), "fp16", "bf16", "int8", "int4", "topk:3%", or "powersgd:RANK", which may end
             in "+fp16" or "+bf16".
@@ -57,7 +62,7 @@ class Averager:
         secret: The swarm's secret or an invite, needed beyond loopback. It defaults to `AVERAGER_SECRET`.
         insecure: Allows going beyond loopback without a secret.
         peer: "host:port" of an `averager serve`. Without it a peer is embedded, which the rest configure.
-        join: Any peers of the swarm: one address, a comma-separated string, or a list.
+        join: Any peers of the swarm: one address, a comma-separated string, or a list. By default the invite's.
         listen: "host:port" to serve on. By default a free port on the interface that reaches `join`.
         advertise: The address that others should dial, where it differs from `listen`.
         outbound_only: Never listen.
@@ -67,7 +72,7 @@ class Averager:
 
     def __init__(
         self,
-        run: str = "default",
+        run: str = _Default("default"),
         *,
         name: str | None = None,
         compression: str = "fp32",
@@ -89,6 +94,11 @@ class Averager:
         own = dict(join=join, listen=listen, advertise=advertise, outbound_only=outbound_only, bandwidth=bandwidth)  # noqa: C408
         if peer is not None and (given := [option for option, value in own.items() if value]):
             raise ConfigError(f"{given[0]} configures an embedded peer. With peer=, give it to `averager serve`.")
+        directions = directions_in(secret := parse_secret(secret))
+        if peer is None and not join:
+            own["join"] = directions.join
+        if isinstance(run, _Default):
+            run = directions.run or str(run)
         settings = PeerSettings.of(name=name, secret=secret, insecure=insecure, **own)
         invite = invite_in(settings.secret)
         trainer = pb.Trainer(
@@ -246,6 +256,8 @@ class Averager:
             if not background.is_forked():
                 before_leaving(isinstance(error, Exception | KeyboardInterrupt))
         finally:
+            if not background.is_forked():
+                self._trainer.on_leaving.close()
             if self._ranks and crashed:
                 self._ranks.hang_up()
             self._leave(clean=not crashed)

@@ -2,11 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from averager.compression.compressors.base import Payload
 from averager.compression.setting import Compression
 from averager.wire import pb
+from averager.wire.vector import padded
 from averager_client._link.link import PeerLink
 from averager_client._ranks.ranks import Ranks
 from averager_client._rounds.inputs import SOURCE_DTYPES
@@ -36,6 +38,9 @@ class TrainerContext:
         self._offer_serials = OfferSerials()
         self.stop_optimizer: Callable[[], None] | None = None  # set by the one optimizer that it serves
         self.before_leaving: Callable[[bool], None] = lambda is_hurried: None  # likewise
+        self.cursors: Callable[[], Sequence[pb.Cursor]] = tuple  # likewise: those that its replica knows
+        self.supply: object = None  # of its samplers, set by the first
+        self.on_leaving = ExitStack()
         self.former_lineages: set[bytes] = set()  # of the optimizers that it has served before
         self.activity = pb.Activity(compression=str(compression))
         self.waits, self._waited_seconds = Waits(), 0.0  # as of the last round
@@ -58,7 +63,7 @@ class TrainerContext:
         activity.rounds += 1
         activity.bytes_sent += result.bytes_sent
         activity.encoded_bytes += encoded_bytes
-        activity.fp32_bytes += 4 * values
+        activity.fp32_bytes += 4 * sum(padded(tensor.numel()) for tensor in payload.everything.values())
         activity.communication_seconds += result.seconds
         activity.compute_seconds += max(cycle_seconds - result.seconds, 0.0)
 

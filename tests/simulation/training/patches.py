@@ -59,7 +59,8 @@ def simulating(world):
     with pytest.MonkeyPatch.context() as patch:
         for target, replacement in replacements.items():
             patch.setattr(target, replacement)
-        patch.setattr("averager.cli.run_commands.print", lambda text: world.log("command", text), raising=False)
+        for module in "run_commands", "steering_commands":
+            patch.setattr(f"averager.cli.{module}.print", lambda text: world.log("command", text), raising=False)
         patch.setattr(Attempts, "start", _observed(Attempts.start, world.on_plan))
         patch.setattr(Attempts, "_end", _observed(Attempts._end, world.on_verdict))
         patch.setattr(Ledger, "record", _observed(Ledger.record, world.on_commit))

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from averager.cli.directing import Director
 from averager.cli.run_commands import _go_back
+from averager.cli.steering_commands import _steer
 from averager.config.settings import ServeSettings
 from averager.files import file_name_for
 from averager.keeper import serving
 from averager.store.records import SUFFIXES
-from averager.transport.dialer import Dialer
 from averager.wire import pb
 from averager_client import Averager, AveragerError, ConfigError, NonFiniteError, PeerError, RoundTimeout
 from averager_client._optim.pace import ByBatches, BySamples, EveryBatch
@@ -91,6 +92,13 @@ class Server(Program):
         command.add_done_callback(asyncio.Task.result)
         return command
 
+    def steer(self, state):
+        """`averager run pause` and its like. Returns once the command has."""
+        self.log(f"SETS THE RUN TO BE {state.upper()}")
+        command = self.process.create_task(_steer(Director(self.machine.address, authority=None), RUN, state, 0))
+        self.world.expect("the command to end", command.done, within=5)
+        command.result()
+
     async def _serve(self):
         settings = ServeSettings.of(name=self.machine.name, insecure=True, keep=[RUN] * self.is_keeper, **self.options)
         async with serving(settings.model_copy(update={"state_dir": _STATE_DIR})) as (peer, _):
@@ -99,7 +107,7 @@ class Server(Program):
 
     async def _command(self, step):
         try:
-            await _go_back(Dialer(None), self.machine.address, RUN, step, authority=None)
+            await _go_back(Director(self.machine.address, authority=None), RUN, step)
         except (ConfigError, PeerError) as error:
             self.log(f"The command fails: {error}")
             return False

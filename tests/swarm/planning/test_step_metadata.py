@@ -5,7 +5,7 @@ import math
 import pytest
 
 from averager import limits
-from averager.swarm.membership.runs import TrainerEntry
+from averager.swarm.membership.runs import Run, TrainerEntry
 from averager.swarm.planning.metadata_fallback import adapt_plan
 from averager.swarm.planning.steps import combine_steps
 from averager.wire import pb
@@ -19,7 +19,8 @@ def with_rate(rate):
 
 def plan_for(versions, reduction=pb.REDUCTION_MEAN):
     at_head = TrainerEntry(pb.Trainer(), pb.Standing(), host=None)
-    return pb.Plan(step=combine_steps([pb.Step(note=version) for version in versions], at_head), reduction=reduction)
+    steps = [pb.Step(note=version) for version in versions]
+    return pb.Plan(step=combine_steps(steps, at_head, Run("default", [at_head])), reduction=reduction)
 
 
 def test_the_leader_relays_bytes_that_it_could_not_read():

@@ -103,6 +103,8 @@ class DonorService:
                 await _send(pipe, snapshot)
                 del snapshot
         while steps := await self._locked(lambda: self._steps_after(history, reader, allowance_bytes)):  # noqa: B023
+            if not _can_replay(request, steps):
+                return  # it asks again, and then gets a snapshot
             for step in steps:
                 await _send(pipe, Document({"step": step.as_tree()}))
             history = history_after(steps[-1].plan)
@@ -140,8 +142,9 @@ class DonorService:
     def _worth_replaying(self, request: pb.StateRequest) -> list[CommittedStep] | None:
         # The leader counts this trainer at the head from the commit on, a moment before it has taken the step.
         self._changed.wait_for(lambda: self._newest().samples >= request.head.samples, _STEP_WAIT_SECONDS)
-        steps = self._journal.after(request.since.id)
-        backlog_bytes = sum(step.size_bytes for step in (steps or [])[1:])
+        if (steps := self._journal.after(request.since.id)) is None or not _can_replay(request, steps):
+            return None
+        backlog_bytes = sum(step.size_bytes for step in steps[1:])
         return steps if backlog_bytes <= _BACKLOG_PER_SNAPSHOT * self._smallest_snapshot_bytes else None
 
     def _take_snapshot(self, reader: object) -> tuple[pb.History, Document]:
@@ -160,6 +163,10 @@ class DonorService:
     def _newest(self) -> pb.History:
         arrived = self._journal.arrived
         return history_after(arrived.plan) if arrived else self._replica.history
+
+
+def _can_replay(request: pb.StateRequest, steps: list[CommittedStep]) -> bool:
+    return request.knows_lr_scale or all(step.lr_scale == 1 for step in steps)
 
 
 async def _send(pipe: Pipe, document: Document) -> None:

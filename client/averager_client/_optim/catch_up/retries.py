@@ -27,7 +27,7 @@ class Retries:
     def next_request(self, donors: Sequence[pb.Donor]) -> pb.StateRequest:
         """Every other try goes through the leader, which may reach a donor that this peer cannot."""
         donor = min(donors, key=lambda donor: self._failures[donor.trainer])
-        return pb.StateRequest(donor=donor, via_leader=self._failures[donor.trainer] % 2 == 1)
+        return pb.StateRequest(donor=donor, via_leader=self._failures[donor.trainer] % 2 == 1, knows_lr_scale=True)
 
     def succeeded(self) -> None:
         self._deadline = None

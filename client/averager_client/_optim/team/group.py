@@ -8,15 +8,16 @@ from typing import TypeVar
 import torch
 
 from averager.compression.compressors.base import Named
-from averager.errors import ConfigError, NonFiniteError, PeerError
+from averager.errors import ConfigError, PeerError
 from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.replica import Replica
 from averager.replica.weights import Weights
+from averager_client._optim.team.logbook import Logbook
 from averager_client._optim.team.placement import GroupPlacement
 from averager_client._optim.team.rank import Rank
 from averager_client._optim.team.sharded_inner import ShardedInner
 from averager_client._optim.team.stand_ins import needs_stand_ins, require_replaceable
-from averager_client._optim.team.team import Progress, Report, Team
+from averager_client._optim.team.team import Batch, Progress, Report, Team, batch_of, gradients_of
 from averager_client._ranks.ranks import Ranks
 from averager_client._ranks.shards import is_sharded, reshard, sharding_modules
 
@@ -31,7 +32,8 @@ class Group(Team):
     def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, ranks: Ranks, *, offload: bool) -> None:
         self._sharding = sharding_modules(model)
         reshard(self._sharding)
-        self._wrapped, self._ranks, self._own_rank = wrapped, ranks, Rank(model, wrapped, ranks)
+        self._wrapped, self._ranks, self.logbook = wrapped, ranks, Logbook()
+        self._own_rank = Rank(model, wrapped, ranks, self.logbook)
         if len(set(ranks.agree("making an optimizer", self._own_rank.describe))) > 1:
             raise ConfigError("The ranks of this trainer have different models or optimizers.")
         self.rank, self.size, self.is_sharded = ranks.rank, ranks.size, bool(self._sharding)
@@ -75,13 +77,14 @@ class Group(Team):
             require_replaceable(self._wrapped, weights.parameters)  # now, before the run has taken a step with it
         return super().inner_optimizer(weights)
 
-    def gradients(self, weights: Weights, samples: list[int]) -> Named:
-        flaw, is_plain_mean = self._ranks.instruct(self._own_rank.combine_gradients, list(weights.parameters), samples)
-        if flaw:
+    def batch(self, weights: Weights, samples: list[int]) -> Batch:
+        findings, is_plain_mean = self._ranks.instruct(
+            self._own_rank.combine_gradients, list(weights.parameters), samples
+        )
+        if any(finding.flaw for finding in findings):
             self._shared_buffers = None  # its forward pass may have poisoned the others' buffers too
-            raise NonFiniteError(flaw)
-        gradients = {name: p.grad for name, p in weights.parameters.items() if p.grad is not None}
-        if self.is_sharded and not gradients:
+        batch = batch_of(gradients_of(weights), findings, samples)
+        if self.is_sharded and not batch.gradients:
             raise ConfigError(
                 "No gradient has reached the shards. Call step() only after a synchronised backward pass."
             )
@@ -92,7 +95,7 @@ class Group(Team):
                 "each rank's loss to make up for that or, under DDP, call backward() and step() inside no_sync().",
                 samples,
             )
-        return gradients
+        return batch
 
     def _take_over_state(self, weights: Weights) -> None:
         """Rank 0 takes all steps, so it needs the whole of any state that the optimizers have made already."""

@@ -12,14 +12,15 @@ from averager.replica.inner import WrappedOptimizers
 from averager_client._optim.state.buffers import ModuleSlots
 from averager_client._optim.state.edits import digest_of_values
 from averager_client._optim.state.names import by_plain_name
-from averager_client._optim.team.team import Progress, flaw_in
+from averager_client._optim.team.logbook import Logbook
+from averager_client._optim.team.team import Finding, Progress, examine
 from averager_client._ranks import shards
 from averager_client._ranks.ranks import Ranks
 
 
 class Rank:
-    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, ranks: Ranks) -> None:
-        self._model, self._wrapped, self._ranks = model, wrapped, ranks
+    def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, ranks: Ranks, logbook: Logbook) -> None:
+        self._model, self._wrapped, self._ranks, self._logbook = model, wrapped, ranks, logbook
         self._parameters = by_plain_name(dict(model.named_parameters()))
         self.progress = Progress()
 
@@ -43,10 +44,10 @@ class Rank:
             self._wrapped.set_hyperparameters(hyperparameters)
             self.progress = progress
 
-    def combine_gradients(self, names: list[str], samples: list[int]) -> tuple[str, bool]:
+    def combine_gradients(self, names: list[str], samples: list[int]) -> tuple[list[Finding], bool]:
         """Gives every rank the mean by samples, unless DDP or FSDP2 has averaged the gradients already.
 
-        Returns why the batch must be dropped, if it must, and whether they had.
+        Returns each rank's finding, and whether they had.
         """
         whole = {name: g for name, g in self._gradients(names).items() if not shards.is_sharded(g)}
         digests = self._ranks.agree("step()", lambda: (tuple(whole), digest_of_values(whole)))
@@ -56,7 +57,7 @@ class Rank:
                 parameter.grad = whole[name].to_dense() if name in whole else torch.zeros_like(parameter)
                 self._ranks.mix(parameter.grad, list(map(float, samples)))
         own = {name: shards.local_part(gradient) for name, gradient in self._gradients(names).items()}
-        return max(self._ranks.agree("step()", lambda: flaw_in(own))), not is_unmixed
+        return self._ranks.agree("step()", lambda: examine(own, self._logbook)), not is_unmixed
 
     def share_weights(self, names: list[str]) -> None:
         for name in names:

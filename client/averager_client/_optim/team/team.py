@@ -1,6 +1,6 @@
 """What an optimizer needs of its processes. This is the team of one, where there is nothing to agree on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -12,6 +12,8 @@ from averager.replica.inner import InnerOptimizer, WrappedOptimizers
 from averager.replica.placement import Placement
 from averager.replica.replica import Replica
 from averager.replica.weights import Weights
+from averager.wire import pb
+from averager_client._optim.team.logbook import Logbook
 from averager_client._rounds.results import RoundResult
 
 T = TypeVar("T")
@@ -25,6 +27,19 @@ class Progress(NamedTuple):
     last_result: RoundResult | None = None
     is_evaluating: bool = False
     shows_shared: bool = False  # the script is inside `shared_weights()`
+    metrics: Mapping[str, float] = {}
+
+
+class Batch(NamedTuple):
+    gradients: Named
+    metrics: list[pb.Metric]
+
+
+class Finding(NamedTuple):
+    """Of one process's part of a batch."""
+
+    flaw: str  # why the batch must be dropped, if it must
+    logged: dict[str, float]
 
 
 Report = Callable[[], tuple[Progress, Replica | None]]
@@ -37,6 +52,7 @@ class Team:
 
     def __init__(self, wrapped: WrappedOptimizers, *, offload: bool) -> None:
         self._wrapped, self.placement = wrapped, Placement(is_offloaded=offload)
+        self.logbook = Logbook()
 
     @property
     def can_gather(self) -> bool:
@@ -58,18 +74,33 @@ class Team:
     def inner_optimizer(self, weights: Weights) -> InnerOptimizer:
         return InnerOptimizer(self._wrapped, weights)
 
-    def gradients(self, weights: Weights, samples: list[int]) -> Named:
-        """Of the batch that has these samples on each rank. Raises `NonFiniteError` if it must be dropped."""
-        gradients = {name: p.grad for name, p in weights.parameters.items() if p.grad is not None}
-        if flaw := flaw_in(gradients):
-            raise NonFiniteError(flaw)
-        return gradients
+    def batch(self, weights: Weights, samples: list[int]) -> Batch:
+        """The one that has these samples on each rank. Raises `NonFiniteError` if it must be dropped."""
+        gradients = gradients_of(weights)
+        return batch_of(gradients, [examine(gradients, self.logbook)], samples)
 
 
-def flaw_in(gradients: Named) -> str:
+def gradients_of(weights: Weights) -> Named:
+    return {name: p.grad for name, p in weights.parameters.items() if p.grad is not None}
+
+
+def examine(gradients: Named, logbook: Logbook) -> Finding:
+    """The check waits for the gradients' devices anyway, so the logged values cross along with it."""
+    values = {name: g.coalesce().values() if g.layout == torch.sparse_coo else g for name, g in gradients.items()}
+    means = logbook.means(awaited={tensor.device for tensor in values.values() if tensor.numel()})
     try:
-        values = {name: g.coalesce().values() if g.layout == torch.sparse_coo else g for name, g in gradients.items()}
         require_finite(values, "the gradient of")
     except NonFiniteError as error:
-        return str(error).partition(", and")[0]
-    return ""
+        return Finding(str(error).partition(", and")[0], {})
+    return Finding("", {name: float(mean) for name, mean in means.items()})
+
+
+def batch_of(gradients: Named, findings: list[Finding], samples: list[int]) -> Batch:
+    if flaw := max(finding.flaw for finding in findings):
+        raise NonFiniteError(flaw)
+    metrics = [
+        pb.Metric(name=name, mean=mean, samples=count)
+        for finding, count in zip(findings, samples, strict=True)
+        for name, mean in finding.logged.items()
+    ]
+    return Batch(gradients, metrics)

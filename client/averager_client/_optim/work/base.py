@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,12 +14,14 @@ from averager.replica.buffers.slots import short_id
 from averager.replica.documents import plain_copy
 from averager.replica.fragments import fragment_at
 from averager.replica.inner import WrappedOptimizers
+from averager.replica.readings import metrics_as_tree, metrics_from_tree
 from averager.replica.replica import Replica, Tree
 from averager.replica.sketch import sketch
 from averager.replica.steps import CommittedStep
 from averager.replica.weights import Weights
 from averager.wire import pb
 from averager.wire.manifests import require_same_model
+from averager.wire.metrics import combined
 from averager.wire.step_metadata import StepMetadata, distance
 from averager_client._link.background import uninterrupted
 from averager_client._optim.state.buffers import ModuleSlots
@@ -39,6 +41,7 @@ class Work(abc.ABC):
     steps_locally = False  # if so, the inner optimizer's state is part of the work
     is_carried_over = False  # from one step to the next
     fragments = 1
+    metrics: Sequence[pb.Metric] = ()  # of its `samples`
 
     def __init__(self, model: torch.nn.Module, wrapped: WrappedOptimizers, trainer: TrainerContext, team: Team) -> None:
         trainable, frozen = split_parameters(model, wrapped)
@@ -70,6 +73,9 @@ class Work(abc.ABC):
     def add_batch(self, gradients: Named | None, samples: int) -> None:
         """`gradients` is None for a batch that was dropped."""
         self.last_batch = samples
+
+    def add_metrics(self, metrics: Iterable[pb.Metric]) -> None:
+        self.metrics = combined([*self.metrics, *metrics])
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -106,6 +112,7 @@ class Work(abc.ABC):
         unused = payload.bits_of(payload.everything.keys() - self.used - offered.changed)
         step = pb.Step(history=replica.history, note=metadata.encode(), unused=unused, tables=sorted(offered.table_ids))
         step.fragments = self.fragments if self.fragments > 1 else 0
+        step.metrics.extend(self.metrics if self.samples else ())
         self._offered_samples, self._offered_sketch = self.samples, metadata.sketch
         return step
 
@@ -122,7 +129,7 @@ class Work(abc.ABC):
             self.forget()
         self.is_loaded = False
         yield
-        self.samples, self.used = 0, set()
+        self.samples, self.used, self.metrics = 0, set(), ()
 
     def apply(self, step: CommittedStep, mean: Payload, *, is_own: bool) -> bool:
         """As `Replica.apply`."""
@@ -134,7 +141,7 @@ class Work(abc.ABC):
         return self.replica.apply(step, mean, self._offered_sketch if is_own else ())
 
     def forget(self) -> None:
-        self.samples, self.used, self.is_loaded = 0, set(), False
+        self.samples, self.used, self.metrics, self.is_loaded = 0, set(), (), False
         self._offered_samples, self._offered_sketch = 0, ()
         self.replica.buffers.roll_back()
 
@@ -168,15 +175,18 @@ class Work(abc.ABC):
     def save(self) -> Tree:
         buffers, used = plain_copy(self.replica.buffers.own_work()), sorted(self._held_names)
         tensors = self._copy_tensors() if self.held_samples or used else {}
-        return {"samples": self.held_samples, "used": used, "buffers": buffers, "tensors": tensors}
+        metrics = metrics_as_tree(self._held_metrics)
+        return {"samples": self.held_samples, "used": used, "buffers": buffers, "tensors": tensors, "metrics": metrics}
 
     def check(self, saved: Mapping[str, Any]) -> None:
         """Raises for anything that would stop `load`."""
+        metrics_from_tree(saved.get("metrics", ()))
         if saved["samples"] or saved["tensors"]:
             require_same_model(shapes_of(saved["tensors"]), shapes_of(self.pending))
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.samples, self.used, self.is_loaded = saved["samples"], set(saved["used"]), True
+        self.metrics = metrics_from_tree(saved.get("metrics", ()))
         self.replica.buffers.write(saved["buffers"])
         if saved["tensors"]:
             self._load_tensors(saved["tensors"])
@@ -184,6 +194,10 @@ class Work(abc.ABC):
     @property
     def _held_names(self) -> set[str]:
         return self.used
+
+    @property
+    def _held_metrics(self) -> Sequence[pb.Metric]:
+        return self.metrics
 
     @abc.abstractmethod
     def _outgoing(self) -> Named:

@@ -1,15 +1,17 @@
 """Work that a step takes only a part of, because training has gone on meanwhile or the step is for one fragment.
 
-`samples` and `used` count what has not been offered. An offer stays apart until a step holds it, or the next offer.
+`samples`, `used` and `metrics` are of what has not been offered. An offer stays apart until a step holds it, or until
+the next offer.
 """
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from averager.compression.compressors.base import Named, Payload
 from averager.replica.fragments import fragment_at
+from averager.wire import pb
 from averager_client._optim.work.base import Work
 
 
@@ -17,6 +19,7 @@ class Sent(NamedTuple):
     samples: int
     used: set[str]
     buffers: Named
+    metrics: Sequence[pb.Metric]
 
 
 class Carrying(Work):
@@ -31,13 +34,14 @@ class Carrying(Work):
     def contribution(self) -> Payload:
         if self._sent:
             sent, self._sent = self._sent, None
-            self._take_back(sent)
+            self._rejoin(sent)
         return super().contribution()
 
     def set_aside(self) -> None:
         names = fragment_at(self.replica.history.step, self.pending, self.fragments).keys()
         buffers = {name: buffer.clone() for name, buffer in self.replica.buffers.own_work().items()}
-        self._sent, self.samples, self.used = Sent(self.samples, self.used & names, buffers), 0, self.used - names
+        self._sent = Sent(self.samples, self.used & names, buffers, self.metrics)
+        self.samples, self.used, self.metrics = 0, self.used - names, ()
 
     @contextmanager
     def making_way(self, *, is_own: bool) -> Iterator[None]:
@@ -60,7 +64,7 @@ class Carrying(Work):
         self._sent, self._missed, self.is_loaded = None, missed, False
         self._offered_samples, self._offered_sketch = 0, ()
         if sent and not is_counted and self.steps_locally:  # a gradient would be two steps stale by now
-            self._take_back(sent)
+            self._rejoin(sent)
 
     def undo_poison(self) -> None:
         self.replica.buffers.roll_back_poisoned(self._sent.buffers if self._sent else {})
@@ -72,6 +76,14 @@ class Carrying(Work):
     @property
     def _held_names(self) -> set[str]:
         return self.used | (self._sent.used if self._sent else set())
+
+    @property
+    def _held_metrics(self) -> Sequence[pb.Metric]:
+        return [*self.metrics, *(self._sent.metrics if self._sent else ())]
+
+    def _rejoin(self, sent: Sent) -> None:
+        self._take_back(sent)
+        self.add_metrics(sent.metrics)
 
     @abc.abstractmethod
     def _take_back(self, sent: Sent) -> None:

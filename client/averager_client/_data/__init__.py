@@ -1,0 +1,1 @@
+"""Drawing a dataset's samples, each by one trainer of the run."""
