@@ -6,9 +6,11 @@ These fields are public, as docs/monitoring.md lists them. More may come; none m
 import dataclasses
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from averager.errors import ProtocolError
 from averager.identity import invite_of
 from averager.wire import pb
 from averager.wire.checks import read_directive
@@ -162,8 +164,7 @@ def read_status(status: pb.Status) -> StatusReport:
     leadership = status.roster.leadership
     links = {link.id: link for link in status.peers}
     run_names = sorted({line.trainer.run for line in status.trainers} | {line.keeper.run for line in status.keepers})
-    summaries, directives = {run.name: run for run in status.runs}, map(read_directive, status.roster.directives)
-    controls = defaultdict(pb.Controls, {each.run: each.controls for each in directives if each.HasField("controls")})
+    summaries, controls = {run.name: run for run in status.runs}, _controls_by_run(status)
     return StatusReport(
         version=VERSION,
         asked=status.asked,
@@ -175,6 +176,15 @@ def read_status(status: pb.Status) -> StatusReport:
         failures=[FailureReport(_amount(failure.age_seconds), failure.reason) for failure in status.failures],
         troubles=list(status.troubles),
     )
+
+
+def _controls_by_run(status: pb.Status) -> dict[str, pb.Controls]:
+    controls = defaultdict[str, pb.Controls](pb.Controls)
+    for signed in status.roster.directives:
+        with suppress(ProtocolError):  # a broken leader must not take down the peer that shows its status
+            if (directive := read_directive(signed)).HasField("controls"):
+                controls[directive.run] = directive.controls
+    return controls
 
 
 def _peer(info: pb.PeerInfo, link: pb.PeerStatus) -> PeerReport:

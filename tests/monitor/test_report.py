@@ -8,8 +8,9 @@ import pytest
 
 from averager.monitor import report
 from averager.monitor.report import read_status
+from averager.monitor.site import Site
 from averager.v1 import peer_pb2 as pb
-from tests.monitor.samples import add_keeper, busy_status, kept_status
+from tests.monitor.samples import add_keeper, busy_status, kept_status, learning_status, steered
 
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
 NOTHING_LEARNT = {
@@ -143,6 +144,20 @@ def test_nonsense_from_one_trainer_leaves_valid_json(number):
 
     assert trainer["samples_per_second"] == 0
     assert trainer["dtypes"] == ["bfloat16", "unknown"]
+
+
+def test_nonsense_from_the_leader_leaves_valid_json_and_a_page():
+    status = steered(learning_status(), lr_scale=math.nan)
+    status.roster.directives.add(directive=b"\xff")
+    chronicle = status.runs[0].chronicle
+    chronicle.metrics[1].mean = chronicle.curves[1].means[0] = status.runs[0].idle_seconds = math.nan
+    chronicle.curves.add(name="uneven", steps=[1, 2], means=[1])
+
+    run = json.loads(json.dumps(read_status(status).as_dict(), allow_nan=False))["runs"]["gpt"]
+    (site := Site()).show(read_status(status), 0)
+
+    assert (run["lr_scale"], run["metrics"], run["curves"]["loss"]["steps"][0]) == (1, {"accuracy": 0.5}, 16)
+    assert b"NaN" not in site.routes["/dashboard.json"]().body
 
 
 @pytest.mark.parametrize("record", [value for value in vars(report).values() if dataclasses.is_dataclass(value)])
