@@ -6,7 +6,7 @@ import { drawPlot } from "./plot.js";
 const POLL_MS = 1000;
 const TIMEOUT_MS = 4000;
 const STALE_MS = 5000; // the peer takes a sample every 2 s
-const ALARMING_PULSES = ["No leader", "Stalled"];
+const MOODS = { Live: "live", "No leader": "troubled", Stalled: "troubled", "No answer": "stale" }; // by pulse
 
 const byId = (id) => document.getElementById(id);
 const clockTime = (date) => date.toLocaleTimeString();
@@ -17,9 +17,10 @@ let notice = "";
 let runOrder = []; // as this page first saw them
 
 function cell({ text, tag, bar, alarming }, column) {
-  const fill = bar !== null && shape("svg", { class: "bar" }, shape("rect", { width: `${100 * bar}%`, height: 6, rx: 3 }));
+  const fill = shape("svg", { class: "bar" }, shape("rect", { width: `${100 * bar}%`, height: 6, rx: 3 }));
   const classes = [column.numeric && "numeric", alarming && "alarming"].filter(Boolean).join(" ");
-  return element("td", { class: classes }, name(text), tag && element("span", { class: `tag ${tag}` }, tag), fill);
+  const label = tag && element("span", { class: `tag ${tag}` }, tag);
+  return element("td", { class: classes }, name(text), label, bar !== null && fill);
 }
 
 function heading({ title, explanation, numeric }) {
@@ -34,11 +35,12 @@ function row(cells, columns) {
 function section({ title, summary, columns, rows, notes }) {
   const head = element("thead", {}, element("tr", {}, ...columns.map(heading)));
   const body = element("tbody", {}, ...rows.map((cells) => row(cells, columns)));
+  const table = element("table", {}, head, body);
   return element(
     "section",
     { "data-key": title },
     element("header", {}, element("h3", {}, title), element("p", { title: summary }, summary)),
-    element("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": title }, element("table", {}, head, body)),
+    element("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": title }, table),
     element("ul", { class: "notes" }, ...notes.map((note) => element("li", {}, note))),
   );
 }
@@ -65,11 +67,12 @@ function figure(plots, index) {
 }
 
 function run({ key, title, answers, plots, sections }) {
+  const cards = answers.map((each, index) => answer(each, index < 2 && canvas(plots, index)));
   return element(
     "article",
     { "data-key": key },
     element("h2", {}, name(title)),
-    element("div", { class: "answers" }, ...answers.map((each, index) => answer(each, index < 2 && canvas(plots, index)))),
+    element("div", { class: "answers" }, ...cards),
     element("div", { class: "tables" }, ...sections.map(section)),
     element("div", { class: "plots" }, ...[...plots.keys()].slice(2).map((index) => figure(plots, index))),
   );
@@ -98,13 +101,13 @@ function draw({ headline, troubles, how_to_join: howToJoin, runs, sections }) {
     drawPlot(svg, byKey.get(svg.closest("article").dataset.key).plots[svg.dataset.plot]);
   }
   // A table keeps the room that it has once needed, so that trainers who come and go do not shift the page.
-  for (const scroller of document.querySelectorAll(".scroller")) scroller.style.minHeight = `${scroller.offsetHeight}px`;
+  for (const box of document.querySelectorAll(".scroller")) box.style.minHeight = `${box.offsetHeight}px`;
 }
 
 function showFreshness() {
   const isStale = shown && Date.now() - shown.at > STALE_MS;
   const pulse = isStale ? "No answer" : (shown?.state.pulse ?? "Connecting");
-  document.body.className = isStale ? "stale" : pulse === "Live" ? "live" : ALARMING_PULSES.includes(pulse) ? "troubled" : "";
+  document.body.className = MOODS[pulse] ?? "";
   patch(byId("pulse"), [new Text(pulse)]);
   patch(byId("notice"), [new Text(isStale ? `These figures are from ${clockTime(shown.at)}.` : notice)]);
 }

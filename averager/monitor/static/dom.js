@@ -33,7 +33,9 @@ function updated(old, node) {
     if (old.data !== node.data) old.data = node.data;
     return old;
   }
-  for (const name of old.getAttributeNames()) if (name !== "style" && !node.hasAttribute(name)) old.removeAttribute(name);
+  for (const name of old.getAttributeNames()) {
+    if (name !== "style" && !node.hasAttribute(name)) old.removeAttribute(name); // styles are set after drawing
+  }
   for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   if (!node.hasAttribute("data-plot")) patch(old, [...node.childNodes]); // a plot is drawn once its size is known
   return old;

@@ -27,7 +27,7 @@ function roundStep(rough) {
 }
 
 function multiples(step, first, last) {
-  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * step + 0);
+  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * step);
 }
 
 function valueAxis(values, kind, height) {
@@ -41,7 +41,8 @@ function valueAxis(values, kind, height) {
 function stepAxis(points, width) {
   const to = points.at(-1)[0];
   const step = roundStep(Math.max((to * TICK_SPACING.x) / width, 1));
-  return { from: 0, to, ticks: multiples(step, 0, Math.floor(to / step)), format: (tick) => (tick ? number(tick) : "step 0") };
+  const format = (tick) => (tick ? number(tick) : "step 0");
+  return { from: 0, to, ticks: multiples(step, 0, Math.floor(to / step)), format };
 }
 
 function timeAxis(points, width) {
@@ -50,7 +51,11 @@ function timeAxis(points, width) {
   return { from: -span, to: 0, ticks: multiples(step, Math.ceil(-span / step), 0), format: ago };
 }
 
-const scale = ({ from, to }, start, end) => (value) => +(start + ((value - from) / (to - from)) * (end - start)).toFixed(1);
+function scale({ from, to }, start, end) {
+  return (value) => +(start + ((value - from) / (to - from)) * (end - start)).toFixed(1);
+}
+
+const label = (x, y, anchor, text) => shape("text", { x, y, "text-anchor": anchor }, text);
 
 function curve(points, x, y, bottom, kind) {
   const segment = ([at, value]) => (kind === "count" ? `H${x(at)}V${y(value)}` : `L${x(at)},${y(value)}`);
@@ -64,7 +69,7 @@ function curve(points, x, y, bottom, kind) {
 }
 
 export function drawPlot(svg, { kind, points }) {
-  if (!points.length) return patch(svg, [shape("text", { x: "50%", y: "50%", "text-anchor": "middle" }, KINDS[kind].empty)]);
+  if (!points.length) return patch(svg, [label("50%", "50%", "middle", KINDS[kind].empty)]);
   const { width, height } = svg.getBoundingClientRect();
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const across = (kind === "metric" ? stepAxis : timeAxis)(points, right - MARGIN.left);
@@ -72,8 +77,8 @@ export function drawPlot(svg, { kind, points }) {
   const [x, y] = [scale(across, MARGIN.left, right), scale(up, bottom, MARGIN.top)];
   patch(svg, [
     ...up.ticks.map((tick) => shape("line", { x1: MARGIN.left, x2: right, y1: y(tick), y2: y(tick) })),
-    ...up.ticks.map((tick) => shape("text", { x: MARGIN.left - 6, y: y(tick) + 4, "text-anchor": "end" }, up.format(tick))),
-    ...across.ticks.map((tick) => shape("text", { x: x(tick), y: bottom + 16, "text-anchor": "middle" }, across.format(tick))),
+    ...up.ticks.map((tick) => label(MARGIN.left - 6, y(tick) + 4, "end", up.format(tick))),
+    ...across.ticks.map((tick) => label(x(tick), bottom + 16, "middle", across.format(tick))),
     ...curve(points, x, y, bottom, kind),
   ]);
 }
