@@ -546,7 +546,7 @@ global___Tally = Tally
 
 @typing_extensions.final
 class Furthest(google.protobuf.message.Message):
-    """The furthest history of a run that a peer has seen."""
+    """The furthest history of one origin of a run that a peer has seen."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

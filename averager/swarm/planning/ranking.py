@@ -17,7 +17,7 @@ from averager.wire.history import allows, origin_of, rank_of, revised
 
 
 class Ranking:
-    def __init__(self, run: Run, directive: pb.Directive | None, furthest: pb.History) -> None:
+    def __init__(self, run: Run, directive: pb.Directive | None, furthest: Sequence[pb.History]) -> None:
         """Also gives each holder's `history` the origin and era that others know it by."""
         self.trainers = [entry for entry in run.entries if entry.replica.lineage]
         keepers = [keeper for keeper in run.keepers if keeper.replica.lineage]
@@ -46,9 +46,9 @@ class Ranking:
 
     def lost(self) -> pb.History | None:
         """The furthest history, if nobody holds it any more, and it could have been the head."""
-        furthest, held = self._furthest, self.foremost.history if self.foremost else pb.History()
-        is_further = furthest.samples > held.samples and furthest.era >= held.era
-        return furthest if is_further and self._may_be_head(furthest, b"") else None
+        held = self.foremost.history if self.foremost else pb.History()
+        further = (each for each in self._furthest if each.samples > held.samples and each.era >= held.era)
+        return max((each for each in further if self._may_be_head(each, b"")), key=rank_of, default=None)
 
     def _may_be_head(self, history: pb.History, lineage: bytes) -> bool:
         if not allows(self._directive, history):
@@ -73,12 +73,13 @@ def votes_of(holders: Sequence[Holder]) -> list[tuple[bytes, int]]:
     return Counter(holder.history.id for holder in holders).most_common()
 
 
-def _complete_histories(trainers: Sequence[Holder], keepers: Sequence[Holder], furthest: pb.History) -> None:
+def _complete_histories(trainers: Sequence[Holder], keepers: Sequence[Holder], furthest: Sequence[pb.History]) -> None:
     """The first release states no origin and era, and a keeper that rolls back raises the era of an old id."""
     stated = {
         trainer.replica.history.id: trainer.replica.history for trainer in trainers if trainer.replica.history.origin
     }
-    vouched = {furthest.id: furthest} | {keeper.replica.history.id: keeper.replica.history for keeper in keepers}
+    vouched = {history.id: history for history in furthest if history.origin}
+    vouched |= {keeper.replica.history.id: keeper.replica.history for keeper in keepers}
     for keeper in keepers:
         keeper.history = keeper.replica.history
     for trainer in trainers:

@@ -4,6 +4,7 @@ import pytest
 
 from averager.swarm.membership.runs import KeeperEntry, Run, TrainerEntry
 from averager.swarm.planning.ranking import Ranking
+from averager.swarm.state.furthest import FurthestHistories
 from averager.wire import pb
 from tests.swarm.scenes import history
 
@@ -23,7 +24,7 @@ def keeper(held, keeper_id="organiser's"):
 def rank(*holders, directive=None, furthest=None):
     """The longest-standing trainer comes first."""
     trainers, keepers = ([h for h in holders if isinstance(h, kind)] for kind in (TrainerEntry, KeeperEntry))
-    return Ranking(Run("run", trainers, keepers), directive, furthest or pb.History())
+    return Ranking(Run("run", trainers, keepers), directive, [furthest] if furthest else [])
 
 
 def head(*holders, **options):
@@ -108,3 +109,11 @@ def test_the_furthest_history_is_lost_only_if_nobody_holds_it_and_it_could_be_th
     assert rank(behind, keeper(furthest), furthest=furthest).lost() is None
     assert rank(behind, keeper(history("new", 1)), furthest=furthest).lost() is None
     assert rank(behind, directive=RESET, furthest=furthest).lost() is None
+
+
+def test_a_strangers_longer_history_does_not_hide_the_steps_that_a_kept_run_has_lost():
+    furthest = FurthestHistories()
+    furthest.replace("run", history("kept", 6))
+    furthest.reach("run", history("stranger's", 50))
+
+    assert Ranking(Run("run", [], [keeper(history("kept", 4))]), None, furthest.of("run")).lost() == history("kept", 6)
