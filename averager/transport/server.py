@@ -1,6 +1,7 @@
 """A gRPC server on which every call passes the gate."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ class Server:
         """Binds at once, so that the port is known before anything is served."""
         bind(listen).close()  # gRPC would not say why it cannot
         self.gate = Gate(credentials)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._server = grpc.aio.server(options=options.SERVER)
         self._health = Health()
         try:
@@ -83,6 +85,12 @@ class Server:
             return self._server.add_insecure_port(target)
         authority, key, certificate = own.in_pem()
         return self._server.add_secure_port(target, grpc.ssl_server_credentials([(key, certificate)], authority, True))
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a caller dies just as its call's status is sent, which in a swarm is no error."""
+    is_unsent = record.exc_info is not None and isinstance(record.exc_info[1], grpc.aio.InternalError)
+    return not (is_unsent and any(service.full_name in record.getMessage() for service in _SERVICES))
 
 
 def _status_for(error: Exception) -> tuple[grpc.StatusCode, str]:
