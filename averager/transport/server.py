@@ -89,7 +89,7 @@ class Server:
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """gRPC logs a traceback if a caller dies just as its call's status is sent, which in a swarm is no error."""
-    is_unsent = record.exc_info is not None and isinstance(record.exc_info[1], grpc.aio.InternalError)
+    is_unsent = record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError)
     return not (is_unsent and any(service.full_name in record.getMessage() for service in _SERVICES))
 
 
