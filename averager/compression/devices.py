@@ -89,14 +89,14 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """Returns once the values are there, so nothing is left running that reads the caller's tensors."""
     if tensor.device.type not in WITH_STREAMS:
         return tensor.cpu()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor)
+    return _pinned_like(tensor).copy_(tensor)
 
 
 def towards_host(tensor: torch.Tensor) -> torch.Tensor:
     """It does not wait, so the result may be read only after something else has waited for the tensor's stream."""
     if tensor.device.type not in WITH_STREAMS:
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True).copy_(tensor, non_blocking=True)
+    return _pinned_like(tensor).copy_(tensor, non_blocking=True)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -104,6 +104,10 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_cpu and device.type in WITH_STREAMS:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST, pin_memory=True)
 
 
 def _devices_with_streams(tensors: Iterable[torch.Tensor]) -> list[torch.device]:

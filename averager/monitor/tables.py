@@ -79,13 +79,16 @@ def tables_of_swarm(report: StatusReport) -> list[Section]:
 def _trainer_section(run: RunReport) -> Section:
     slow, awaited_seconds = most_awaited(run), sum(trainer.recently_awaited_seconds for trainer in run.trainers)
     rows = [_trainer_row(trainer, awaited_seconds, is_slow=trainer is slow) for trainer in run.trainers]
-    facts = [f"{len(run.trainers):,} (needs {run.min_trainers:,})" if run.trainers else "none"]
-    if run.trainers:
-        facts.append(f"{count_of(run.rounds, 'round')} under this leader")
-    if run.trainers and run.last_round_seconds is not None:
-        facts.append(f"the last in {duration(run.last_round_seconds)}")
     rows += map(_lost_row, run.lost)
-    return Section("Trainers", ", ".join(facts), _TRAINER_COLUMNS, rows, _waits(run) + _clippings(run))
+    return Section("Trainers", _trainer_summary(run), _TRAINER_COLUMNS, rows, _waits(run) + _clippings(run))
+
+
+def _trainer_summary(run: RunReport) -> str:
+    if not run.trainers:
+        return "none"
+    rounds = count_of(run.rounds, "round")
+    last = "" if run.last_round_seconds is None else f", the last in {duration(run.last_round_seconds)}"
+    return f"{len(run.trainers):,} (needs {run.min_trainers:,}), {rounds} under this leader{last}"
 
 
 def _trainer_row(trainer: TrainerReport, all_awaited_seconds: float, *, is_slow: bool) -> list[Cell]:

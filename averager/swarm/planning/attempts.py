@@ -54,10 +54,11 @@ class Attempts:
         speeds: Speeds,
         statistics: Statistics,
         forecasts: Forecasts,
+        chronicler: Chronicler,
     ) -> None:
         self._clock, self._outbox, self._peers, self._ledger = state.clock, state.outbox, state.peers, state.ledger
         self._roster, self._penalties, self._speeds, self._statistics = roster, penalties, speeds, statistics
-        self._forecasts, self._chronicler = forecasts, Chronicler(state.chronicles)
+        self._forecasts, self._chronicler = forecasts, chronicler
         self.open: dict[str, Attempt] = {}
         self._started = Counter[int]()  # how many this leader has started in each of its terms
         self._aborted: dict[tuple[str, str], pb.Plan] = {}  # by run and key, until the next attempt starts

@@ -25,7 +25,7 @@ class Leases:
         known = self._chronicles.of(run.name, run.head)
         earlier = [*(known.content.cursors if known else ()), *(before.cursors if before else ())]
         run.cursors = furthest([*earlier, *(claim.cursor for _, claim in claims)])
-        # The swarm that this peer is about to meet hands out the same positions, and nobody can step before that.
+        # The swarm that this peer is about to meet has an order of its own, and nobody can step before that.
         if claims and not (self._is_joining() and len(run.entries) < run.min_trainers):
             for entry, claim in claims:
                 if claim.count and all(lease.serial != claim.serial for lease in entry.standing.leases):

@@ -59,7 +59,9 @@ class Leader:
         self._penalties, self._mismatches = Penalties(state.clock, state.peers), Mismatches(state.clock, state.peers)
         builder = PlanBuilder(state, self.roster, self._penalties, self.speeds)
         self._forecasts = Forecasts(state.clock, self.roster, builder)
-        self._attempts = Attempts(state, self.roster, self._penalties, self.speeds, self.statistics, self._forecasts)
+        self._attempts = Attempts(
+            state, self.roster, self._penalties, self.speeds, self.statistics, self._forecasts, self._chronicler
+        )
         self._new_scheduler = functools.partial(
             Scheduler, state, self._attempts, self._penalties, builder, self._mismatches, self.statistics
         )
